@@ -1,0 +1,29 @@
+"""A notebook lab for five papers on agent orchestration.
+
+Names are exported lazily, so that importing labkit loads no model library.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "Budget": "labkit.engine",
+    "Engine": "labkit.engine",
+    "Task": "labkit.tasks",
+    "grade_math": "labkit.tasks",
+    "read_tasks": "labkit.tasks",
+    "run_python": "labkit.tasks",
+    "Handbook": "labkit.routing",
+    "read_log": "labkit.routing",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'labkit' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

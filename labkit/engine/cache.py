@@ -1,0 +1,111 @@
+"""Keep finished work: a writable cache, over a read-only layer of shipped recordings.
+
+Each `put` is one SQLite transaction, so a killed process loses nothing that was stored, and several
+kernels can share a folder. Keys are hashes: no prompt is stored.
+"""
+
+import json
+import os
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import polars as pl
+
+from labkit.paths import DATA, StrPath, check_version, replacing, user_folder
+
+FORMAT_VERSION = 1
+Mode = Literal["replay", "live", "replay-only"]
+Entry = dict[str, Any]
+
+
+class ReplayMiss(RuntimeError):
+    """Only stored results were allowed, and one was not there."""
+
+
+class Cache:
+    """`mode` is "replay" (recordings, then live), "live" (no recordings) or "replay-only" (never live)."""
+
+    def __init__(
+        self, folder: StrPath | None = None, *, mode: Mode = "replay", recordings: StrPath | None = None
+    ) -> None:
+        if mode not in get_args(Mode):
+            raise ValueError(f"mode must be one of {get_args(Mode)}, not {mode!r}.")
+        folder = folder or os.environ.get("LABKIT_CACHE") or user_folder() / "replies"
+        self.path = Path(folder).expanduser().resolve() / "cache.sqlite"
+        self.mode = mode
+        self.recordings = Path(recordings or DATA / "recordings")
+        self.sources: dict[str, str] = {}  # for each key used: "recorded", "cached" or "live"
+        self._unstored: dict[str, str] = {}
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self._database() as database:
+            database.execute("BEGIN IMMEDIATE")
+            if version := database.execute("PRAGMA user_version").fetchone()[0]:
+                check_version(self.path, version, FORMAT_VERSION)
+            else:
+                database.execute("CREATE TABLE entries (key TEXT PRIMARY KEY, value TEXT NOT NULL)")
+                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def get(self, keys: Iterable[str]) -> dict[str, Entry]:
+        """The entries that exist for these keys."""
+        return {key: json.loads(value) for key, value in self._find(keys).items()}
+
+    def put(self, entries: Mapping[str, Entry], *, lasting: bool = True) -> None:
+        """Store entries. Ones that are not `lasting` reach this run's recording, but no later run."""
+        values = {key: json.dumps(entry) for key, entry in entries.items()}
+        if lasting:
+            with self._database() as database:
+                database.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?)", values.items())
+        else:
+            self._unstored.update(values)
+        self.sources.update(dict.fromkeys(values, "live"))
+
+    def allow_live(self, request: str) -> None:
+        if self.mode == "replay-only":
+            raise ReplayMiss(f"Replay only, but there is no recording of {request}")
+
+    def counts(self) -> dict[str, int]:
+        """How many distinct results were recorded, cached or computed live."""
+        return dict(Counter(self.sources.values()))
+
+    def write_recording(self, path: StrPath) -> None:
+        """Save every entry used so far, as a file that can be shipped."""
+        used = sorted(self._find(list(self.sources)).items())
+        frame = pl.DataFrame(used, schema={"key": pl.String, "value": pl.String}, orient="row")
+        with replacing(path) as scratch:
+            frame.write_parquet(scratch, metadata={"labkit_version": str(FORMAT_VERSION)})
+
+    def _find(self, keys: Iterable[str]) -> dict[str, str]:
+        files = [] if self.mode == "live" else sorted(self.recordings.glob("*.parquet"))
+        layers = [_read_recording(file, file.stat().st_mtime_ns) for file in files]
+        found = {}
+        with self._database() as database:
+            database.execute("BEGIN")
+            for key in keys:
+                if value := next((layer[key] for layer in layers if key in layer), None):
+                    found[key] = value
+                    self.sources.setdefault(key, "recorded")
+                elif row := database.execute("SELECT value FROM entries WHERE key = ?", (key,)).fetchone():
+                    found[key] = row[0]
+                    self.sources.setdefault(key, "cached")
+                elif key in self._unstored:
+                    found[key] = self._unstored[key]
+        return found
+
+    @contextmanager
+    def _database(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self.path, timeout=120)) as database, database:
+                yield database
+        except sqlite3.DatabaseError as error:
+            raise OSError(f"Cannot use the cache {self.path}: {error}") from None
+
+
+@lru_cache(maxsize=32)
+def _read_recording(path: Path, _modified: int) -> dict[str, str]:
+    check_version(path, int(pl.read_parquet_metadata(path).get("labkit_version", 0)), FORMAT_VERSION)
+    return dict(pl.read_parquet(path).iter_rows())

@@ -1,0 +1,190 @@
+"""Run a transformer so that a prefix shared by several prompts is computed once.
+
+The keys and values of prompt tokens live in a trie that outlasts the batch, so the next turn of a
+conversation pays only for what is new. The model's own layers do all the arithmetic except attention,
+which transformers lets us replace. Axes: l layer, b row, h head, g key head, t token, d feature.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+ATTENTION = "labkit_packed"
+_PREFILL_CHUNK = 512
+_ROOT = -1
+
+Attend = Callable[[int, Tensor, Tensor, float], Tensor]
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: object, *, attend: Attend, **kwargs: Any
+) -> tuple[Tensor, None]:
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    return attend(module.layer_idx, query[0], torch.cat([key, value]), scale)[None], None
+
+
+AttentionInterface.register(ATTENTION, _attention)
+
+
+def can_pack(config: Any) -> bool:
+    """Only plain causal attention at fixed positions: no recurrent layer, window or dynamic scaling."""
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    return (
+        config.model_type in ("gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3")
+        and not getattr(config, "sliding_window", None)
+        and not getattr(config, "scale_attn_by_inverse_layer_idx", False)
+        and rope in ("default", "llama3", "linear", "yarn")
+    )
+
+
+def _kv_shape(config: Any) -> tuple[int, int, int]:
+    """(layers, key heads, features)."""
+    heads = config.num_attention_heads
+    features = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, features
+
+
+def bytes_per_token(model: Any) -> int:
+    layers, heads, features = _kv_shape(model.config.get_text_config())
+    return 2 * layers * heads * features * model.dtype.itemsize
+
+
+@dataclass
+class _Segment:
+    """New tokens at the end of a path of slots."""
+
+    tokens: list[int]
+    path: Tensor
+
+
+class PackedDecoder:
+    """`start` gives each prompt's next-token logits; `step` feeds one token to each row still running."""
+
+    def __init__(self, model: Any, capacity: int) -> None:
+        self.model = model
+        self._allocate(capacity)
+
+    def start(self, prompts: Sequence[list[int]], steps: int) -> Tensor:
+        # Each prompt's last token goes through `step`, so even a fully stored prompt yields logits.
+        paths = self._prefill([prompt[:-1] for prompt in prompts])
+        shared = len(commonprefix(paths))
+        width = max(map(len, paths)) - shared
+        padded = [path[shared:] + [0] * (width + shared - len(path) + steps) for path in paths]
+        self.filled_b = self._tensor([len(path) - shared for path in paths])
+        self.shared, self.width = shared, width
+        self.shared_l2gtd = self.store_l2gtd[:, :, :, self._tensor(paths[0][:shared])]
+        own_bt = self._tensor(padded)
+        self.own_2bgtd = [layer[:, :, own_bt].transpose(1, 2).contiguous() for layer in self.store_l2gtd]
+        return self.step(range(len(prompts)), [prompt[-1] for prompt in prompts])
+
+    def step(self, rows: Sequence[int], tokens: list[int]) -> Tensor:
+        if len(rows) < len(self.filled_b):
+            kept = self._tensor(rows)
+            self.filled_b = self.filled_b[kept]
+            for layer, own in enumerate(self.own_2bgtd):
+                self.own_2bgtd[layer] = own[:, kept]
+        self.width += 1
+        everyone = self._tensor(range(len(rows)))
+        hidden_b11t = (self._tensor(range(self.width)) > self.filled_b[:, None])[:, None, None]
+
+        def attend(layer: int, query_hbd: Tensor, new_2gbd: Tensor, scale: float) -> Tensor:
+            self.own_2bgtd[layer][:, everyone, :, self.filled_b] = new_2gbd.permute(2, 0, 1, 3)
+            own_keys, own_values = self.own_2bgtd[layer][:, :, :, : self.width]
+            keys, values = self.shared_l2gtd[layer]
+            query = (query_hbd * scale).unflatten(0, (len(keys), -1))
+            on_shared = torch.einsum("ghbd,gtd->bght", query, keys)
+            on_own = torch.einsum("ghbd,bgtd->bght", query, own_keys).masked_fill(hidden_b11t, -torch.inf)
+            weights = torch.cat([on_shared, on_own], -1).softmax(-1, dtype=torch.float32).to(query.dtype)
+            mixed = torch.einsum("bght,gtd->bghd", weights[..., : self.shared], values)
+            return (mixed + weights[..., self.shared :] @ own_values).flatten(1, 2)
+
+        logits_bv = self._forward(self.model, tokens, self.shared + self.filled_b, attend).logits[0]
+        self.filled_b = self.filled_b + 1
+        return logits_bv
+
+    def finish(self) -> None:
+        """Free the batch's buffers; the trie stays."""
+        self.own_2bgtd = []
+
+    def _prefill(self, prompts: Sequence[list[int]]) -> list[list[int]]:
+        """Store every token that the trie lacks, and return each prompt's slots."""
+        self._make_room(prompts)
+        paths, chunk, size = [], [], 0
+        try:
+            for prompt in prompts:
+                path = self._match(prompt)
+                while tokens := prompt[len(path) : len(path) + _PREFILL_CHUNK - size]:
+                    for token in tokens:
+                        self.trie[path[-1] if path else _ROOT, token] = slot = self.free.pop()
+                        path.append(slot)
+                    chunk.append(_Segment(tokens, self._tensor(path)))
+                    if (size := size + len(tokens)) == _PREFILL_CHUNK:
+                        self._store(chunk)
+                        chunk, size = [], 0
+                paths.append(path)
+            if chunk:
+                self._store(chunk)
+        except BaseException:  # an interrupted cell must not leave slots that were never filled
+            self._allocate(self.store_l2gtd.shape[3])
+            raise
+        return paths
+
+    def _store(self, chunk: list[_Segment]) -> None:
+        sizes = [len(segment.tokens) for segment in chunk]
+        slots = torch.cat([segment.path[-size:] for segment, size in zip(chunk, sizes, strict=True)])
+        places = [self._tensor(range(len(segment.path))) for segment in chunk]
+        masks = [place <= place[-size:, None] for place, size in zip(places, sizes, strict=True)]
+
+        def attend(layer: int, query_htd: Tensor, new_2gtd: Tensor, scale: float) -> Tensor:
+            self.store_l2gtd[layer][:, :, slots] = new_2gtd
+            mixed = []
+            for segment, mask, query in zip(chunk, masks, query_htd[None].split(sizes, 2), strict=True):
+                keys, values = self.store_l2gtd[layer].index_select(2, segment.path)[:, None]
+                mixed.append(
+                    F.scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
+                )
+            return torch.cat(mixed, 2)[0].transpose(0, 1)
+
+        positions = torch.cat([place[-size:] for place, size in zip(places, sizes, strict=True)])
+        self._forward(self.model.base_model, [t for s in chunk for t in s.tokens], positions, attend)
+
+    def _match(self, prompt: list[int]) -> list[int]:
+        path, slot = [], _ROOT
+        for token in prompt:
+            if (slot, token) not in self.trie:
+                break
+            slot = self.trie[slot, token]
+            path.append(slot)
+        return path
+
+    def _make_room(self, prompts: Sequence[list[int]]) -> None:
+        """When the store is full, keep only what this batch uses; grow it if that is not enough."""
+        ordered = sorted(prompts)
+        total = sum(len(b) - len(commonprefix([a, b])) for a, b in zip([[], *ordered], ordered, strict=False))
+        needed = {slot for prompt in prompts for slot in self._match(prompt)}
+        capacity = self.store_l2gtd.shape[3]
+        if total > capacity:
+            self._allocate(total)
+        elif total - len(needed) > len(self.free):
+            self.trie = {edge: slot for edge, slot in self.trie.items() if slot in needed}
+            self.free = [slot for slot in reversed(range(capacity)) if slot not in needed]
+
+    def _allocate(self, capacity: int) -> None:
+        layers, heads, features = _kv_shape(self.model.config)
+        shape = (layers, 2, heads, capacity, features)
+        self.store_l2gtd = torch.empty(shape, dtype=self.model.dtype, device=self.model.device)
+        self.store_l2gtd[:, :, :, 0] = 0  # slot 0 also serves as padding, which must be finite
+        self.trie: dict[tuple[int, int], int] = {}
+        self.free = list(reversed(range(capacity)))
+
+    def _forward(self, model: Any, tokens: list[int], positions: Tensor, attend: Attend) -> Any:
+        return model(self._tensor([tokens]), position_ids=positions[None], use_cache=False, attend=attend)
+
+    def _tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.long, device=self.model.device)

@@ -1,0 +1,1 @@
+"""What every notebook shares: parameters, run folders, statistics, the claims ledger, plots and widgets."""

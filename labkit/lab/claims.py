@@ -1,0 +1,98 @@
+"""The ledger: every claim of every paper, beside the lab's measurement and a computed verdict."""
+
+import csv
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from labkit.lab.stats import Interval
+from labkit.paths import DATA, StrPath, read_document, write_document
+
+FORMAT_VERSION = 1
+EVIDENCE = ("public-logs", "pretrained", "nano", "simulation")
+MIN_TASKS = 20  # below this a bootstrap interval is too narrow to trust
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A claim holds if the measured quantity is above `above`. A negative bound is a "no worse" margin."""
+
+    what: str
+    interval: Interval
+    above: float = 0.0
+
+    @property
+    def verdict(self) -> str:
+        if self.interval.n >= MIN_TASKS and self.interval.low > self.above:
+            return "supported"
+        if self.interval.n >= MIN_TASKS and self.interval.high < self.above:
+            return "contradicted"
+        return "inconclusive"
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.interval:.2f}, must be above {self.above:g}"
+
+
+def verdict(contrasts: Sequence[Contrast]) -> str:
+    """A claim with several parts needs them all, and fails with any one."""
+    verdicts = {contrast.verdict for contrast in contrasts}
+    if len(verdicts) > 1:
+        return "contradicted" if "contradicted" in verdicts else "inconclusive"
+    return verdicts.pop() if verdicts else "not run"
+
+
+@cache
+def statements() -> dict[str, Row]:
+    with (DATA / "claims.tsv").open(encoding="utf-8") as file:
+        return {row["id"]: row for row in csv.DictReader(file, delimiter="\t")}
+
+
+def make_row(claim: str, contrasts: Sequence[Contrast] = (), **details: Any) -> Row:
+    """The first contrast gives the row's numbers."""
+    if claim not in statements():
+        raise ValueError(f"There is no claim {claim!r} in data/claims.tsv.")
+    numbers = dict.fromkeys(("estimate", "low", "high", "n", "seeds"))
+    if contrasts:
+        numbers = {
+            name: round(v, 4) if math.isfinite(v) else None for name, v in vars(contrasts[0].interval).items()
+        }
+    blank = {"evidence": None, "models": [], "data": None, "scale": None, "note": ""}
+    return statements()[claim] | numbers | {"verdict": verdict(contrasts)} | blank | details
+
+
+def write_rows(path: StrPath, rows: list[Row]) -> None:
+    write_document(path, "claims", FORMAT_VERSION, {"rows": rows})
+
+
+def read_rows(path: StrPath) -> list[Row]:
+    return read_document(path, "claims", FORMAT_VERSION)["rows"]
+
+
+def ledger(folders: Sequence[StrPath] = ()) -> list[Row]:
+    """The committed ledger, or the rows of each notebook's latest run under some folders. The rest are `not run`."""
+    files = sorted((DATA / "ledger").glob("*.json"))
+    if folders:
+        found = [file for folder in folders for file in Path(folder).expanduser().rglob("claims.json")]
+        if not found:
+            raise ValueError(f"There is no labkit run in {', '.join(map(str, folders))}.")
+        files = sorted({f.parent.name: f for f in sorted(found, key=lambda f: f.stat().st_mtime)}.values())
+    measured = [row for file in files for row in read_rows(file)]
+    return [
+        row
+        for claim in statements()
+        for row in [r for r in measured if r["id"] == claim] or [make_row(claim)]
+    ]
+
+
+def format_table(rows: Sequence[Row]) -> str:
+    lines = [("claim", "verdict", "estimate [95% interval]", "evidence", "what was measured")]
+    for row in rows:
+        numbers = "" if row["low"] is None else "{estimate:+.2f} [{low:+.2f}, {high:+.2f}]".format(**row)
+        about = row["note"].partition(": ")[0].partition(". ")[0] or row["statement"]
+        lines.append((row["id"], row["verdict"], numbers, row["evidence"] or "", about))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,0 +1,142 @@
+"""The `labkit` command."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+_MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
+
+
+# typer has no repeated option of two values, so `-p NAME VALUE` arrives among the arguments.
+@app.command(context_settings={"ignore_unknown_options": True})
+def run(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[NOTEBOOK]... [-p NAME VALUE]...")] = None,
+    scale: Annotated[str | None, typer.Option(help="smoke, cpu (the default) or gpu.")] = None,
+    live: Annotated[bool, typer.Option("--live", help="Ignore the shipped recordings.")] = False,
+    replay_only: Annotated[bool, typer.Option("--replay-only", help="Fail rather than run a model.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="Folder for the results; a new one in runs/ by default.")
+    ] = None,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Update the committed notebooks and results.")
+    ] = False,
+) -> None:
+    """Execute notebooks, named by path or number, and print their claims. -p sets a notebook parameter."""
+    from labkit.lab import claims, notebooks
+    from labkit.lab.run import FORMAT_VERSION, describe_sources, new_folder
+    from labkit.paths import SHIPPED, read_document
+
+    names, values = _split_arguments(arguments or [])
+    paths = notebooks.find(names)
+    if live and replay_only:
+        raise ValueError("Choose --live or --replay-only, not both.")
+    if refresh and (values or scale not in (None, "cpu")):
+        raise ValueError("--refresh commits results, so it takes the cpu scale and default parameters.")
+    if refresh and any(
+        path.resolve().parent != SHIPPED / "notebooks" or SHIPPED.name == "_shipped" for path in paths
+    ):
+        raise ValueError("--refresh works on the notebooks of a labkit checkout.")
+    folder = Path(out or values.get("out") or new_folder()).expanduser()
+    flags = {
+        "scale": scale,
+        "mode": "live" if live else "replay-only" if replay_only else None,
+        "out": str(folder),
+    }
+    failed = False
+    for path, own in notebooks.share_out(paths, values | {k: v for k, v in flags.items() if v}).items():
+        print(f"Running {path.stem} ...", flush=True)
+        started, results = time.monotonic(), folder / path.stem
+        if problem := notebooks.execute(path, own, folder):
+            print(
+                f"{path.stem} failed. {problem}\nIts output so far is in {results / path.name}",
+                file=sys.stderr,
+            )
+            failed = True
+        elif (results / "run.json").exists():
+            sources = read_document(results / "run.json", "run", FORMAT_VERSION)["sources"]
+            print(f"  {time.monotonic() - started:.0f} s. {describe_sources(sources)}")
+            if refresh and any(
+                row["verdict"] == "not run" for row in claims.ledger([results]) if row["scale"]
+            ):
+                raise ValueError(f"{path.stem} has claims that were not run, so it was not refreshed.")
+            if refresh:
+                notebooks.refresh(path, results)
+    finished = [folder / path.stem for path in paths if (folder / path.stem / "claims.json").exists()]
+    if rows := [row for row in claims.ledger(finished) if row["scale"]] if finished else []:
+        print(f"\n{claims.format_table(rows)}")
+    print(f"\nResults are in {folder}")
+    raise typer.Exit(int(failed))
+
+
+@app.command("claims")
+def show_claims(
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="A run folder.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every field, as JSON.")] = False,
+) -> None:
+    """List every claim with its verdict, from the committed ledger or from a run."""
+    from labkit.lab import claims
+
+    rows = claims.ledger([folder] if folder else [])
+    print(json.dumps(rows, indent=1) if as_json else claims.format_table(rows))
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Copy the notebooks into a folder of your own. Files that are already there are kept."""
+    from labkit.lab.notebooks import copy_lab
+
+    print(f"Copied {len(copy_lab(folder))} notebooks. Next: cd {folder}, then `labkit run` or `jupyter lab`.")
+
+
+@app.command()
+def fetch(
+    models: Annotated[bool, typer.Option(help="The three SmolLM2 models, 4.4 GB.")] = True,
+    data: Annotated[bool, typer.Option(help="The public data sets, 120 MB.")] = True,
+) -> None:
+    """Download models and public data ahead of time."""
+    from huggingface_hub import snapshot_download
+
+    from labkit.tasks import public
+
+    problems = []
+    for name in public.sources() if data else ():
+        try:
+            public.fetch(name)
+        except public.DataUnavailable as error:
+            problems.append(str(error))
+    for model in _MODELS if models else ():
+        snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
+    if problems:
+        raise ValueError(f"{len(problems)} public files are missing. The first: {problems[0]}")
+    print("Everything asked for is on this machine.")
+
+
+def _split_arguments(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    names, values = [], {}
+    while arguments:
+        word, *arguments = arguments
+        if word == "-p":
+            if len(arguments) < 2:
+                raise ValueError("-p takes a NAME and a VALUE.")
+            values[arguments[0]], arguments = arguments[1], arguments[2:]
+        elif word.startswith("-"):
+            raise ValueError(f"No such option: {word}")
+        else:
+            names.append(word)
+    return names, values
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app()
+    except (ValueError, OSError) as error:
+        sys.exit(f"labkit: {error}")

@@ -1,0 +1,112 @@
+"""Find notebooks, execute them with papermill, and refresh the committed copies."""
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from labkit.lab import parameters
+from labkit.paths import SHIPPED, replacing
+
+
+def find(wanted: Sequence[str]) -> list[Path]:
+    """Paths, or numbers such as 01. With none, every numbered notebook."""
+    folder = next(
+        f for f in (Path("notebooks"), Path(), SHIPPED / "notebooks") if any(f.glob("[0-9][0-9]_*.ipynb"))
+    )
+    numbered = sorted(folder.glob("[0-9][0-9]_*.ipynb"))
+    paths = []
+    for name in wanted:
+        matches = [path for path in numbered if name.zfill(2) in (path.name[:2], path.stem, path.name)]
+        if not (matches := [Path(name)] if Path(name).is_file() else matches):
+            raise ValueError(
+                f"There is no notebook {name!r}. There are: {', '.join(p.stem for p in numbered)}."
+            )
+        paths += matches
+    return list(dict.fromkeys(paths)) or numbered
+
+
+def share_out(paths: Sequence[Path], values: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
+    """Each notebook's own checked parameters. One that no notebook declares is an error."""
+    schemas = {}
+    for path in paths:
+        cells = nbformat.read(path, as_version=4).cells
+        schemas[path] = parameters.declared(
+            "\n".join(c.source for c in cells if "parameters" in c.metadata.get("tags", []))
+        )
+    known = {name: annotation for schema in schemas.values() for name, annotation in schema.items()}
+    parameters.check({name: value for name, value in values.items() if name not in known}, known)
+    return {
+        path: parameters.check({k: v for k, v in values.items() if k in schema}, schema)
+        for path, schema in schemas.items()
+    }
+
+
+def execute(path: Path, values: Mapping[str, Any], out: Path) -> str | None:
+    """Run a notebook into `out/<its name>/`. Returns what went wrong, if anything; the partial output stays."""
+    import papermill
+    from nbclient.exceptions import DeadKernelError
+
+    result = out / path.stem / path.name
+    result.parent.mkdir(parents=True, exist_ok=True)
+    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, whatever else is registered
+    # papermill fills in {fields} in a path.
+    source, target = (str(p).replace("{", "{{").replace("}", "}}") for p in (path, result))
+    try:
+        papermill.execute_notebook(
+            source,
+            target,
+            dict(values),
+            kernel_name="python3",
+            progress_bar=sys.stderr.isatty(),
+            log_output=True,
+            stderr_file=sys.stderr,
+            extra_arguments=["--log-level=ERROR"],
+        )
+    except papermill.PapermillExecutionError as error:
+        return f"{error.ename}: {error.evalue}"
+    except DeadKernelError:
+        return "The kernel died, perhaps for lack of memory."
+    return None
+
+
+def refresh(path: Path, folder: Path) -> None:
+    """Replace a checkout's notebook, figures, ledger rows and recording by those of a finished run."""
+    notebook = nbformat.read(folder / path.name, as_version=4)
+    notebook.cells = [
+        cell for cell in notebook.cells if "injected-parameters" not in cell.metadata.get("tags", [])
+    ]
+    # Stored widget state stops GitHub from rendering a notebook, and papermill's metadata holds paths.
+    notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
+    for cell in notebook.cells:
+        cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
+        for output in cell.get("outputs", []):
+            if "application/vnd.jupyter.widget-view+json" in output.get("data", {}):
+                output.data = {"text/plain": "[Run this cell in JupyterLab to use the widget.]"}
+    with replacing(path) as scratch:
+        nbformat.write(notebook, scratch)
+    root = path.parent.parent
+    for old in (root / "figures").glob(f"{path.stem[:2]}_*.png"):
+        old.unlink()
+    copies = {
+        figure: root / "figures" / f"{path.stem[:2]}_{figure.name}" for figure in folder.glob("figures/*.png")
+    }
+    copies[folder / "claims.json"] = root / "data" / "ledger" / f"{path.stem}.json"
+    copies[folder / "recording.parquet"] = root / "data" / "recordings" / f"{path.stem}.parquet"
+    for source, target in copies.items():
+        with replacing(target) as scratch:
+            shutil.copyfile(source, scratch)
+
+
+def copy_lab(folder: Path) -> list[Path]:
+    """Copy the notebooks that `folder` does not have yet, and return them."""
+    (folder / "notebooks").mkdir(parents=True, exist_ok=True)
+    targets = {
+        source: folder / "notebooks" / source.name
+        for source in sorted((SHIPPED / "notebooks").glob("*.ipynb"))
+    }
+    return [shutil.copyfile(source, target) for source, target in targets.items() if not target.exists()]

@@ -1,0 +1,71 @@
+"""One look for every figure and table, and the few kinds of figure that the notebooks share."""
+
+from collections.abc import Mapping
+
+import polars as pl
+import seaborn as sns
+from matplotlib import pyplot as plt
+from matplotlib.axes import Axes
+
+from labkit.lab.stats import Interval
+
+
+def use_theme() -> None:
+    text = {"text.parse_math": False, "axes.titlelocation": "left", "legend.fontsize": 9}  # a $ is a dollar
+    size = {"figure.figsize": (7.5, 4), "figure.dpi": 90, "figure.constrained_layout.use": True}
+    sns.set_theme(
+        style="whitegrid", palette="colorblind", font_scale=0.9, rc=text | size | {"grid.color": "0.92"}
+    )
+    pl.Config(
+        tbl_rows=24,
+        tbl_cols=12,
+        fmt_str_lengths=90,
+        float_precision=3,
+        tbl_hide_dataframe_shape=True,
+        tbl_hide_column_data_types=True,
+    )
+
+
+def intervals(rows: Mapping[str, Interval], label: str, *, zero: bool = True, ax: Axes | None = None) -> Axes:
+    """A point and its 95% interval for each row."""
+    ax = ax or plt.subplots(figsize=(7.5, 1.1 + 0.33 * len(rows)))[1]
+    ax.hlines(range(len(rows)), [row.low for row in rows.values()], [row.high for row in rows.values()])
+    ax.plot([row.estimate for row in rows.values()], range(len(rows)), "o")
+    if zero:
+        ax.axvline(0, color="0.3", linewidth=1)
+    ax.set(yticks=range(len(rows)), yticklabels=list(rows), xlabel=label, ylim=(len(rows) - 0.5, -0.5))
+    return ax
+
+
+def curve(ax: Axes, points: Mapping[float, Interval], label: str, **style: object) -> None:
+    """A line with its 95% band."""
+    xs, ys = list(points), list(points.values())
+    [line] = ax.plot(xs, [y.estimate for y in ys], label=label, **{"marker": "o", "markersize": 4} | style)  # type: ignore[arg-type]
+    ax.fill_between(
+        xs, [y.low for y in ys], [y.high for y in ys], color=line.get_color(), alpha=0.12, linewidth=0
+    )
+
+
+def heat_map(frame: pl.DataFrame, rows: str, columns: str, value: str, label: str) -> Axes:
+    """The mean of a value from 0 to 1, shown as a percentage."""
+    grid = frame.pivot(columns, index=rows, values=value, aggregate_function="mean")
+    cells, names = 100 * grid.drop(rows).to_numpy(), grid.columns[1:]
+    _, ax = plt.subplots(
+        figsize=(min(12, 4.5 + 0.5 * len(names)), 1.2 + 0.05 * max(map(len, names)) + 0.3 * len(grid))
+    )
+    ticks = {"xticklabels": names, "yticklabels": [f"{name!s:.44}" for name in grid[rows]]}
+    sns.heatmap(
+        cells,
+        vmin=0,
+        vmax=100,
+        cmap="cividis",
+        annot=True,
+        fmt=".0f",
+        cbar_kws={"label": label},
+        ax=ax,
+        **ticks,
+    )
+    plt.setp(ax.get_xticklabels(), rotation=35, ha="right", rotation_mode="anchor")
+    plt.setp(ax.get_yticklabels(), rotation=0)
+    ax.grid(False)
+    return ax

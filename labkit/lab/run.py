@@ -1,0 +1,146 @@
+"""One execution of one notebook: its settings, its engines, and the folder that keeps its results."""
+
+import platform
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
+from inspect import signature
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import polars as pl
+from matplotlib import pyplot as plt
+
+from labkit.engine import Budget, Cache, Engine
+from labkit.lab import claims, parameters, plots
+from labkit.paths import replacing, write_document
+
+FORMAT_VERSION = 1
+_LIBRARIES = (
+    "labkit",
+    "torch",
+    "transformers",
+    "numpy",
+    "polars",
+    "scikit-learn",
+    "reasoning-gym",
+    "math-verify",
+)
+
+
+def new_folder() -> Path:
+    return Path("runs") / datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
+
+
+class Run:
+    """Made in a notebook as `Run(name, globals(), scales)`.
+
+    `scales` gives, for each scale, the value of every parameter that is left at `None`. The checked
+    result is `settings`.
+    """
+
+    def __init__(
+        self, name: str, namespace: Mapping[str, Any], scales: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        given = parameters.from_kernel(namespace)
+        chosen = given | {key: value for key, value in scales[given["scale"]].items() if given[key] is None}
+        self.name, self.settings = name, SimpleNamespace(**chosen)
+        self.folder = Path(chosen.get("out") or new_folder()).expanduser().resolve() / name
+        self.cache = Cache(
+            chosen.get("cache"),
+            mode=chosen.get("mode") or ("live" if chosen["scale"] == "smoke" else "replay"),
+        )
+        self.budget = Budget(**{cap: chosen.get(f"max_{cap}") for cap in ("calls", "tokens", "dollars")})
+        self.rows: dict[tuple[str, ...], claims.Row] = {}
+        for stale in [*self.folder.glob("records/*.parquet"), *self.folder.glob("figures/*.png")]:
+            stale.unlink()
+        self._write(finished=False)
+        plots.use_theme()
+
+    def engine(self, role: str, model: str | Mapping[str, Any], **defaults: Any) -> Engine:
+        """`model` is a name, or a mapping of `Engine` arguments. The run's own settings fill in the rest."""
+        settings = {"model": model} if isinstance(model, str) else dict(model)
+        allowed = signature(Engine).parameters.keys() - {"cache", "role", "budget"}
+        if "model" not in settings or not settings.keys() <= allowed:
+            raise ValueError(
+                f"The settings of {role!r} need a model, and may have: {', '.join(sorted(allowed))}."
+            )
+        if "base_url" not in settings:
+            defaults |= {key: getattr(self.settings, key, None) for key in ("base_url", "api_key_env")}
+        if substitute := getattr(self.settings, "substitute", None):
+            settings["model"] = substitute
+        return Engine(**defaults | settings, cache=self.cache, role=role, budget=self.budget)
+
+    def announce(self, *, calls: int, tokens: int) -> None:
+        """Say what the notebook would need with nothing cached, before it starts."""
+        print(
+            f"Scale {self.settings.scale}: about {calls:,} model calls and {tokens:,} tokens, less what is replayed."
+        )
+
+    def record(self, name: str, records: pl.DataFrame) -> pl.DataFrame:
+        """Keep per-rollout records as Parquet."""
+        with replacing(self.folder / "records" / f"{name}.parquet") as scratch:
+            records.write_parquet(scratch)
+        return records
+
+    def figure(self, name: str) -> None:
+        """Keep the current figure, and show it."""
+        with replacing(self.folder / "figures" / f"{name}.png") as scratch:
+            plt.savefig(scratch, format="png", dpi=110, metadata={"Software": None})
+        plt.show()
+
+    def claim(
+        self,
+        claim: str,
+        *contrasts: claims.Contrast,
+        evidence: str,
+        models: Sequence[str],
+        data: str,
+        note: str = "",
+        missing: str = "",
+    ) -> None:
+        """Add a row to the ledger. If the data is `missing`, say why, and the row is `not run`."""
+        if evidence not in claims.EVIDENCE:
+            raise ValueError(f"evidence must be one of {claims.EVIDENCE}, not {evidence!r}.")
+        details = {"evidence": evidence, "models": list(models), "data": data, "scale": self.settings.scale}
+        if self.settings.scale == "smoke":
+            missing = "The smoke scale gives no verdicts."
+        elif substitute := getattr(self.settings, "substitute", None) if evidence == "pretrained" else None:
+            missing = f"{substitute} stood in for every model, which gives no verdicts."
+        told = (
+            f"{contrasts[0].what}: not measured. {missing}"
+            if missing
+            else "; ".join(map(str, contrasts)) + f". {note}"
+        )
+        row = claims.make_row(claim, () if missing else contrasts, note=told.strip(), **details)
+        self.rows[claim, evidence, data, contrasts[0].what] = row
+        self._write(finished=False)
+        print(f"{claim} {row['verdict'].upper()}", *([missing] if missing else contrasts), sep="\n  ")
+
+    def claims_table(self) -> str:
+        return claims.format_table(sorted(self.rows.values(), key=lambda row: row["id"]))
+
+    def finish(self) -> pl.DataFrame:
+        """Close the run folder, say what was replayed and what ran, and return the usage by role."""
+        self.cache.write_recording(self.folder / "recording.parquet")
+        self._write(finished=True)
+        print(describe_sources(self.cache.counts()))
+        return self.budget.usage()
+
+    def _write(self, *, finished: bool) -> None:
+        versions = {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
+        content = {
+            "notebook": self.name,
+            "finished": finished,
+            "settings": vars(self.settings),
+            "versions": versions,
+        }
+        content |= {"sources": self.cache.counts(), "usage": self.budget.usage().to_dicts()}
+        write_document(self.folder / "run.json", "run", FORMAT_VERSION, content)
+        claims.write_rows(self.folder / "claims.json", list(self.rows.values()))
+
+
+def describe_sources(counts: Mapping[str, int]) -> str:
+    recorded, cached, live = (counts.get(source, 0) for source in ("recorded", "cached", "live"))
+    return f"Replies and executions: {recorded:,} replayed from recordings, {cached:,} from your cache, {live:,} run live."

@@ -1,0 +1,86 @@
+"""Paired comparisons with 95% intervals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+from scipy import stats
+
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Interval:
+    """An estimate from `n` tasks and so many seeds."""
+
+    estimate: float
+    low: float
+    high: float
+    n: int
+    seeds: int = 1
+
+    def __mul__(self, factor: float) -> "Interval":
+        low, high = sorted((self.low * factor, self.high * factor))
+        return replace(self, estimate=self.estimate * factor, low=low, high=high)
+
+    def __format__(self, spec: str) -> str:
+        return "{:{spec}} [{:{spec}}, {:{spec}}]".format(
+            self.estimate, self.low, self.high, spec=spec or ".3g"
+        )
+
+
+def mean(records: pl.DataFrame, value: str | pl.Expr = "score") -> Interval:
+    """The mean over tasks, with a percentile bootstrap that resamples tasks, and seeds if there is a `seed`.
+
+    Samples of one task and seed are averaged first, so they do not pass for independent evidence. Seeds
+    may cover different tasks.
+    """
+    return _bootstrap(_cells(records, value))
+
+
+def paired(treated: pl.DataFrame, control: pl.DataFrame, value: str | pl.Expr = "score") -> Interval:
+    """The mean of treated less control, on the tasks and seeds that both have a value for."""
+    a, b = _cells(treated, value), _cells(control, value)
+    keys = ["task", "seed"] if "seed" in treated.columns and "seed" in control.columns else ["task"]
+    both = a.join(b, on=keys, suffix="_control")
+    seed = "seed_control" if keys == ["task"] and "seed" in control.columns else "seed"
+    return _bootstrap(both.select("task", seed=seed, value=pl.col("value") - pl.col("value_control")))
+
+
+def over_seeds(values: Sequence[float] | np.ndarray | pl.Series, *, n: int = 0) -> Interval:
+    """Student's interval, for a quantity that has one value for each seed."""
+    array = np.asarray(values, float)
+    half = stats.t.ppf(0.975, len(array) - 1) * stats.sem(array) if len(array) > 1 else np.inf
+    return Interval(
+        float(array.mean()), float(array.mean() - half), float(array.mean() + half), n, len(array)
+    )
+
+
+def _cells(records: pl.DataFrame, value: str | pl.Expr) -> pl.DataFrame:
+    seed = pl.col("seed") if "seed" in records.columns else pl.lit(0)
+    values = records.select("task", seed=seed, value=value).cast({"value": pl.Float64})
+    return values.drop_nulls().drop_nans("value").group_by("task", "seed").mean()
+
+
+def _bootstrap(cells: pl.DataFrame) -> Interval:
+    if cells.is_empty():
+        raise ValueError("No task has a value: every rollout failed, or the two sides share no task.")
+    cells = cells.sort("task", "seed")
+    task, seed = (cells[name].rank("dense").to_numpy().astype(int) - 1 for name in ("task", "seed"))
+    tasks, seeds = int(task.max()) + 1, int(seed.max()) + 1
+    value_ts, seen_ts = np.zeros((2, tasks, seeds))
+    value_ts[task, seed], seen_ts[task, seed] = cells["value"].to_numpy(), 1
+    estimate = float(value_ts.sum() / seen_ts.sum())
+    if tasks < 2:
+        return Interval(estimate, -np.inf, np.inf, tasks, seeds)
+    rng = np.random.default_rng(0)
+    means = []
+    for _ in range(_RESAMPLES):
+        on_tasks, on_seeds = (
+            np.bincount(rng.integers(size, size=size), minlength=size) for size in (tasks, seeds)
+        )
+        if weight := on_tasks @ seen_ts @ on_seeds:
+            means.append(on_tasks @ value_ts @ on_seeds / weight)
+    low, high = np.quantile(means, [0.025, 0.975])
+    return Interval(estimate, float(low), float(high), tasks, seeds)

@@ -1,0 +1,59 @@
+"""Where labkit's files are, and how a stored file is written and recognised."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+StrPath = str | os.PathLike[str]
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries `data/` and `notebooks/` inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.parent
+DATA = SHIPPED / "data"
+
+
+def user_folder() -> Path:
+    """The user's cache folder for labkit."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "labkit"
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` only once it has been written whole."""
+    target = Path(path).expanduser()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        yield scratch
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def check_version(path: StrPath, found: object, known: int) -> None:
+    if found != known:
+        raise ValueError(f"{path} has format version {found}; this labkit reads {known}. Upgrade labkit.")
+
+
+def write_document(path: StrPath, kind: str, version: int, content: dict[str, Any]) -> None:
+    """Store JSON that says what it is and which version of the format it has."""
+    document = {"format": f"labkit-{kind}", "version": version, **content}
+    with replacing(path) as scratch:
+        scratch.write_text(
+            json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n", "utf-8"
+        )
+
+
+def read_document(path: StrPath, kind: str, version: int) -> dict[str, Any]:
+    try:
+        document = json.loads(Path(path).expanduser().read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not a labkit {kind} file: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != f"labkit-{kind}":
+        raise ValueError(f"{path} is not a labkit {kind} file.")
+    check_version(path, document.get("version"), version)
+    return document

@@ -1,0 +1,57 @@
+"""Beyond the paper: a second turn that checks agreement before escalating.
+
+A plan (a, b, c) asks agents a and b. If their answers agree, that answer stands; if not, c decides. The
+plan (a, a, a) is a single call. Plain voting picks one plan for all queries, and a handbook picks one for
+each skill. Both go through the same code, so their difference is what the handbook adds.
+"""
+
+from itertools import combinations
+
+import numpy as np
+
+from labkit.routing.competence import best
+from labkit.routing.handbook import Handbook
+from labkit.routing.outcomes import Outcomes, Routed
+
+MAX_AGENTS = 32  # plans grow with the cube of this
+
+
+class Voting:
+    """`prior` is how many queries' worth of the overall record each skill starts with."""
+
+    def __init__(self, train: Outcomes, handbook: Handbook | None = None, *, prior: float = 100.0) -> None:
+        agents = range(len(train.agents))
+        if len(agents) > MAX_AGENTS:
+            raise ValueError(f"Voting takes at most {MAX_AGENTS} agents, and the log has {len(agents)}.")
+        triples = [(a, b, c) for a, b in combinations(agents, 2) for c in agents if c not in (a, b)]
+        self.plans = np.array([(a, a, a) for a in agents] + triples)
+        self.handbook, self.train = handbook, train
+        _, score_qp, cost_qp = _play(train, *self.plans.T[:, None])
+        weights_qs = self._weigh(train)
+        trials_s1 = weights_qs.sum(0)[:, None] + prior
+        self.score_sp = (weights_qs.T @ score_qp + prior * score_qp.mean(0)) / trials_s1
+        self.cost_sp = (weights_qs.T @ cost_qp + prior * cost_qp.mean(0)) / trials_s1
+
+    def route(self, test: Outcomes, cost_weight: float) -> Routed:
+        """Each query follows the plan of the skill that it needs most."""
+        plan_s = best(self.score_sp - cost_weight * self.cost_sp, self.cost_sp)
+        plans_q3 = self.plans[plan_s[self._weigh(test).argmax(1)]]
+        agent, score, cost = (column[:, 0] for column in _play(test, *plans_q3.T[:, :, None]))
+        return Routed(test.ids, score, cost, np.array(test.agents)[agent])
+
+    def _weigh(self, outcomes: Outcomes) -> np.ndarray:
+        return self.handbook.weigh(outcomes.queries) if self.handbook else np.ones((len(outcomes), 1))
+
+
+def voting(train: Outcomes, test: Outcomes, cost_weight: float) -> Routed:
+    """The baseline: agreement voting with no handbook."""
+    return Voting(train).route(test, cost_weight)
+
+
+def _play(table: Outcomes, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, ...]:
+    """(final agent, score, cost) as [query, plan]. Two missing answers do not agree."""
+    rows = np.arange(len(table))[:, None]
+    agree = (a == b) | ((table.answer[rows, a] == table.answer[rows, b]) & (table.answer[rows, a] >= 0))
+    final = np.where(agree, a, c)
+    cost = table.cost[rows, a] + (a != b) * table.cost[rows, b] + ~agree * table.cost[rows, c]
+    return final, table.score[rows, final], cost

@@ -1,0 +1,31 @@
+"""Tasks, where they come from, and how a reply to one is graded."""
+
+from labkit.tasks.families import FAMILIES, LEVELS, generate_tasks
+from labkit.tasks.graders import extract_code, final_answer, grade_code, grade_math, grade_short
+from labkit.tasks.public import DataUnavailable, public_tasks
+from labkit.tasks.rollouts import answer_prompt, evaluate
+from labkit.tasks.sandbox import Execution, SandboxUnavailable, run_python
+from labkit.tasks.search import PassageSearch
+from labkit.tasks.task import Task, read_tasks, split_tasks
+
+__all__ = [
+    "FAMILIES",
+    "LEVELS",
+    "DataUnavailable",
+    "Execution",
+    "PassageSearch",
+    "SandboxUnavailable",
+    "Task",
+    "answer_prompt",
+    "evaluate",
+    "extract_code",
+    "final_answer",
+    "generate_tasks",
+    "grade_code",
+    "grade_math",
+    "grade_short",
+    "public_tasks",
+    "read_tasks",
+    "run_python",
+    "split_tasks",
+]

@@ -1,0 +1,51 @@
+"""The search tool: BM25 over a list of passages."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from labkit.paths import StrPath
+from labkit.tasks.gazetteer import PASSAGES
+from labkit.tasks.tables import read_table, read_text
+
+
+class PassageSearch:
+    """Searches the built-in gazetteer unless it is given passages."""
+
+    def __init__(self, passages: Sequence[str] = PASSAGES) -> None:
+        import bm25s
+        import Stemmer
+
+        self.passages = list(dict.fromkeys(passages))
+        self._settings = {"stemmer": Stemmer.Stemmer("english"), "token_pattern": r"\w+", "return_ids": False}
+        words = self._tokenize(self.passages)
+        if not any(words):
+            raise ValueError("There are no passages to search.")
+        self._index = bm25s.BM25()
+        self._index.index(words, show_progress=False)
+
+    @classmethod
+    def from_path(cls, path: StrPath) -> "PassageSearch":
+        """A table with a `text` column, or a text file with blank lines between passages, or one a line."""
+        if Path(path).suffix.lower() not in (".txt", ".md"):
+            return cls(
+                read_table(path, {"text": ("text", "passage", "contents", "content")})
+                .prompts("text")
+                .to_list()
+            )
+        text = "\n".join(line.strip() for line in read_text(Path(path).expanduser()).strip().splitlines())
+        return cls([part.strip() for part in text.split("\n\n" if "\n\n" in text else "\n") if part.strip()])
+
+    def search(self, query: str, k: int = 1) -> list[str]:
+        """At most `k` passages that share a word with the query, best first. Ties go to the earlier one."""
+        [words] = self._tokenize([query])
+        if not words:
+            return []
+        scores = self._index.get_scores(list(dict.fromkeys(words))).round(4)
+        return [self.passages[i] for i in np.argsort(-scores, kind="stable")[:k] if scores[i] > 0]
+
+    def _tokenize(self, texts: list[str]) -> list[list[str]]:
+        import bm25s
+
+        return bm25s.tokenize(texts, show_progress=False, **self._settings)
