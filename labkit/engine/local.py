@@ -7,7 +7,6 @@ import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from os.path import commonprefix
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,7 +14,7 @@ import torch
 import transformers
 from jinja2 import TemplateError
 
-from labkit.engine.packed import ATTENTION, PackedDecoder, bytes_per_token, can_pack
+from labkit.engine.packed import ATTENTION, PackedDecoder, bytes_per_token, can_pack, shared_length
 from labkit.engine.padded import PaddedDecoder
 from labkit.engine.requests import Reply, Request, failure
 from labkit.engine.sampling import Sample, advance
@@ -102,7 +101,7 @@ class LocalBackend:
         longest = 0
         for sample in samples:
             size = len(sample.prompt) + sample.limit
-            shared = commonprefix([shared, sample.prompt]) if packed else []
+            shared = shared[: shared_length(shared, sample.prompt)] if packed else []
             if batch and (len(batch) + 1) * (max(longest, size) - len(shared)) > self._loaded.capacity:
                 yield batch
                 batch = []

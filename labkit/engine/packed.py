@@ -7,7 +7,6 @@ which transformers lets us replace. Axes: l layer, b row, h head, g key head, t 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -43,6 +42,10 @@ def can_pack(config: Any) -> bool:
     )
 
 
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
 def _kv_shape(config: Any) -> tuple[int, int, int]:
     """(layers, key heads, features)."""
     heads = config.num_attention_heads
@@ -66,6 +69,9 @@ class _Segment:
 class PackedDecoder:
     """`start` gives each prompt's next-token logits; `step` feeds one token to each row still running."""
 
+    trie: dict[tuple[int, int], int]  # (parent's slot, token) -> slot
+    free: list[int]
+
     def __init__(self, model: Any, capacity: int) -> None:
         self.model = model
         self._allocate(capacity)
@@ -73,7 +79,7 @@ class PackedDecoder:
     def start(self, prompts: Sequence[list[int]], steps: int) -> Tensor:
         # Each prompt's last token goes through `step`, so even a fully stored prompt yields logits.
         paths = self._prefill([prompt[:-1] for prompt in prompts])
-        shared = len(commonprefix(paths))
+        shared = shared_length(min(paths), max(paths))
         width = max(map(len, paths)) - shared
         padded = [path[shared:] + [0] * (width + shared - len(path) + steps) for path in paths]
         self.filled_b = self._tensor([len(path) - shared for path in paths])
@@ -166,7 +172,7 @@ class PackedDecoder:
     def _make_room(self, prompts: Sequence[list[int]]) -> None:
         """When the store is full, keep only what this batch uses; grow it if that is not enough."""
         ordered = sorted(prompts)
-        total = sum(len(b) - len(commonprefix([a, b])) for a, b in zip([[], *ordered], ordered, strict=False))
+        total = sum(len(b) - shared_length(a, b) for a, b in zip([[], *ordered], ordered, strict=False))
         needed = {slot for prompt in prompts for slot in self._match(prompt)}
         capacity = self.store_l2gtd.shape[3]
         if total > capacity:
@@ -180,7 +186,7 @@ class PackedDecoder:
         shape = (layers, 2, heads, capacity, features)
         self.store_l2gtd = torch.empty(shape, dtype=self.model.dtype, device=self.model.device)
         self.store_l2gtd[:, :, :, 0] = 0  # slot 0 also serves as padding, which must be finite
-        self.trie: dict[tuple[int, int], int] = {}
+        self.trie = {}
         self.free = list(reversed(range(capacity)))
 
     def _forward(self, model: Any, tokens: list[int], positions: Tensor, attend: Attend) -> Any:

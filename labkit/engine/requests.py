@@ -27,7 +27,7 @@ def as_messages(prompt: Prompt) -> list[Message]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if isinstance(prompt, Sequence) and prompt and all(map(_is_message, prompt)):
-        return [dict(message) for message in prompt]
+        return [dict(message) for message in prompt]  # type: ignore[arg-type]
     raise TypeError(
         f"A prompt is a string or a list of {{'role': ..., 'content': ...}} messages, not {prompt!r:.80}. "
         "Pass one conversation as [messages]."

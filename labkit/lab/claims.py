@@ -60,7 +60,7 @@ def make_row(claim: str, contrasts: Sequence[Contrast] = (), **details: Any) -> 
         numbers = {
             name: round(v, 4) if math.isfinite(v) else None for name, v in vars(contrasts[0].interval).items()
         }
-    blank = {"evidence": None, "models": [], "data": None, "scale": None, "note": ""}
+    blank: Row = {"evidence": None, "models": [], "data": None, "scale": None, "note": ""}
     return statements()[claim] | numbers | {"verdict": verdict(contrasts)} | blank | details
 
 
@@ -73,7 +73,7 @@ def read_rows(path: StrPath) -> list[Row]:
 
 
 def ledger(folders: Sequence[StrPath] = ()) -> list[Row]:
-    """The committed ledger, or the rows of each notebook's latest run under some folders. The rest are `not run`."""
+    """Every claim: from the committed ledger, or from each notebook's latest run under some folders."""
     files = sorted((DATA / "ledger").glob("*.json"))
     if folders:
         found = [file for folder in folders for file in Path(folder).expanduser().rglob("claims.json")]

@@ -47,7 +47,7 @@ def share_out(paths: Sequence[Path], values: Mapping[str, Any]) -> dict[Path, di
 
 
 def execute(path: Path, values: Mapping[str, Any], out: Path) -> str | None:
-    """Run a notebook into `out/<its name>/`. Returns what went wrong, if anything; the partial output stays."""
+    """Run a notebook into `out/<its name>/`, and return what went wrong, if anything."""
     import papermill
     from nbclient.exceptions import DeadKernelError
 

@@ -9,13 +9,13 @@ from matplotlib.axes import Axes
 
 from labkit.lab.stats import Interval
 
+PALETTE = sns.color_palette("colorblind")
+
 
 def use_theme() -> None:
     text = {"text.parse_math": False, "axes.titlelocation": "left", "legend.fontsize": 9}  # a $ is a dollar
     size = {"figure.figsize": (7.5, 4), "figure.dpi": 90, "figure.constrained_layout.use": True}
-    sns.set_theme(
-        style="whitegrid", palette="colorblind", font_scale=0.9, rc=text | size | {"grid.color": "0.92"}
-    )
+    sns.set_theme(style="whitegrid", palette=PALETTE, font_scale=0.9, rc=text | size | {"grid.color": "0.92"})
     pl.Config(
         tbl_rows=24,
         tbl_cols=12,

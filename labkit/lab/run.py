@@ -74,9 +74,7 @@ class Run:
 
     def announce(self, *, calls: int, tokens: int) -> None:
         """Say what the notebook would need with nothing cached, before it starts."""
-        print(
-            f"Scale {self.settings.scale}: about {calls:,} model calls and {tokens:,} tokens, less what is replayed."
-        )
+        print(f"With nothing cached or replayed: about {calls:,} model calls and {tokens:,} tokens.")
 
     def record(self, name: str, records: pl.DataFrame) -> pl.DataFrame:
         """Keep per-rollout records as Parquet."""
@@ -143,4 +141,4 @@ class Run:
 
 def describe_sources(counts: Mapping[str, int]) -> str:
     recorded, cached, live = (counts.get(source, 0) for source in ("recorded", "cached", "live"))
-    return f"Replies and executions: {recorded:,} replayed from recordings, {cached:,} from your cache, {live:,} run live."
+    return f"Replies and executions: {recorded:,} replayed, {cached:,} from your cache, {live:,} run live."

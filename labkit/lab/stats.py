@@ -1,5 +1,6 @@
 """Paired comparisons with 95% intervals."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -23,6 +24,8 @@ class Interval:
     def __mul__(self, factor: float) -> "Interval":
         low, high = sorted((self.low * factor, self.high * factor))
         return replace(self, estimate=self.estimate * factor, low=low, high=high)
+
+    __rmul__ = __mul__
 
     def __format__(self, spec: str) -> str:
         return "{:{spec}} [{:{spec}}, {:{spec}}]".format(
@@ -55,6 +58,12 @@ def over_seeds(values: Sequence[float] | np.ndarray | pl.Series, *, n: int = 0) 
     return Interval(
         float(array.mean()), float(array.mean() - half), float(array.mean() + half), n, len(array)
     )
+
+
+def geometric(ratios: Sequence[float], *, n: int = 0) -> Interval:
+    """The same for a ratio: its geometric mean."""
+    logs = over_seeds(np.log(ratios), n=n)
+    return Interval(math.exp(logs.estimate), math.exp(logs.low), math.exp(logs.high), n, logs.seeds)
 
 
 def _cells(records: pl.DataFrame, value: str | pl.Expr) -> pl.DataFrame:

@@ -43,11 +43,6 @@ class Voting:
         return self.handbook.weigh(outcomes.queries) if self.handbook else np.ones((len(outcomes), 1))
 
 
-def voting(train: Outcomes, test: Outcomes, cost_weight: float) -> Routed:
-    """The baseline: agreement voting with no handbook."""
-    return Voting(train).route(test, cost_weight)
-
-
 def _play(table: Outcomes, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, ...]:
     """(final agent, score, cost) as [query, plan]. Two missing answers do not agree."""
     rows = np.arange(len(table))[:, None]

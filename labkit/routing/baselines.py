@@ -4,14 +4,17 @@ A router learns from `train`. Of `test` it sees the queries and the answers of t
 only the oracle sees scores.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
+from labkit.routing.agreement import Voting
 from labkit.routing.competence import best
-from labkit.routing.outcomes import Outcomes, Routed
+from labkit.routing.outcomes import Outcomes, Routed, features
 
 
-def random_agent(train: Outcomes, test: Outcomes, cost_weight: float, *, seed: int = 0) -> Routed:
-    return test.call(np.random.default_rng(seed).integers(len(test.agents), size=len(test)))
+def random_agent(train: Outcomes, test: Outcomes, cost_weight: float) -> Routed:
+    return test.call(np.random.default_rng(train.seed).integers(len(test.agents), size=len(test)))
 
 
 def cheapest(train: Outcomes, test: Outcomes, cost_weight: float) -> Routed:
@@ -33,10 +36,17 @@ def oracle(train: Outcomes, test: Outcomes, cost_weight: float) -> Routed:
     return test.call(best(test.score, test.cost))
 
 
-def nearest_neighbours(train: Outcomes, test: Outcomes, cost_weight: float, *, k: int = 100) -> Routed:
-    """The agent with the best reward on the `k` most similar training queries."""
-    near = _neighbours(train, test, k)
+def nearest_neighbours(
+    train: Outcomes, test: Outcomes, cost_weight: float, *, k: int | None = None
+) -> Routed:
+    """The agent with the best reward on the `k` most similar training queries: a quarter, or at least 30."""
+    near = _neighbours(train, test, k or max(30, len(train) // 4))
     return test.call(best(near @ train.reward(cost_weight), near @ train.cost))
+
+
+def voting(train: Outcomes, test: Outcomes, cost_weight: float) -> Routed:
+    """Ask two agents, and a third only if they disagree: the same three for every query."""
+    return Voting(train).route(test, cost_weight)
 
 
 def cascade(train: Outcomes, test: Outcomes, cost_weight: float, *, k: int = 50) -> Routed:
@@ -51,16 +61,17 @@ def cascade(train: Outcomes, test: Outcomes, cost_weight: float, *, k: int = 50)
     doubted_tqa = trust < thresholds[:, None, None]
     stay_ta = (reward - doubted_tqa * train.score).sum(1)
     total_tab = stay_ta[:, :, None] + doubted_tqa.transpose(0, 2, 1) @ reward
-    level, first, second = np.unravel_index(total_tab.round(9).argmax(), total_tab.shape)
+    level, first, second = np.argwhere(total_tab >= total_tab.max() - 1e-9)[0]
     answered = test.answer[:, first] >= 0 if (train.answer >= 0).any() else 1
     doubted = _neighbours(train, test, k) @ train.score[:, first] * answered < thresholds[level]
     final = test.call(np.where(doubted, second, first))
     return Routed(final.queries, final.score, final.cost + doubted * test.cost[:, first], final.agent)
 
 
+@lru_cache(maxsize=4)
 def _neighbours(train: Outcomes, test: Outcomes, k: int) -> np.ndarray:
-    """[test query, training query]: weights on the k nearest, by similarity. No query is its own neighbour."""
-    similarity = (train.vectoriser(test.queries) @ train.vectoriser(train.queries).T).round(9) + 1e-6
+    """[test query, training query]: similarity weights on the k nearest. None is its own neighbour."""
+    similarity = (features(train, test) @ features(train, train).T).round(9) + 1e-6
     if test is train:
         np.fill_diagonal(similarity, 0)
     k = min(k, len(train))

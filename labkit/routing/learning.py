@@ -7,6 +7,7 @@ separate validation set; and statistical tests decide each split and merge, with
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -39,15 +40,19 @@ class Draft:
     handbook: Handbook
     evidence: Evidence
 
+    def using(self, **estimator: bool) -> "Draft":
+        """The same counts under another estimator: see `Handbook`."""
+        book = self.handbook
+        return Draft(
+            Handbook(book.skills, book.agents, book.counts, recognise=book.recognise, **estimator),
+            self.evidence,
+        )
 
-def profile(
-    skills: Sequence[Skill], log: pl.DataFrame, recognise: Recognise = recognise_by_words, **estimator: bool
-) -> Draft:
+
+def profile(skills: Sequence[Skill], log: pl.DataFrame, recognise: Recognise = recognise_by_words) -> Draft:
     """Recognise each query's skills, and count every agent's successes and costs on each."""
     evidence = Evidence.observe(log, skills, log["agent"].unique().sort().to_list(), recognise)
-    return Draft(
-        Handbook(skills, evidence.agents, evidence.counts(), recognise=recognise, **estimator), evidence
-    )
+    return Draft(Handbook(skills, evidence.agents, evidence.counts(), recognise=recognise), evidence)
 
 
 def mode_skills(log: pl.DataFrame) -> list[Skill]:
@@ -117,7 +122,7 @@ def validation_reward(draft: Draft, cost_weights: Sequence[float]) -> float:
     A row counts if it is the agent that routing picks, weighted by how much the query calls for its mode.
     """
     book, seen = draft.handbook, draft.evidence
-    estimator = {"shrinkage": book.shrinkage, "skill_costs": book.skill_costs}
+    estimator: dict[str, Any] = {"shrinkage": book.shrinkage, "skill_costs": book.skill_costs}
     fold_r = seen.query_r % _FOLDS
     reward = np.zeros((2, len(cost_weights)))  # weighted sums, and the weights
     for fold in range(_FOLDS):
@@ -137,7 +142,7 @@ def validation_reward(draft: Draft, cost_weights: Sequence[float]) -> float:
 
 
 def best_on_validation(drafts: Sequence[Draft], cost_weight: float | None = None) -> Draft:
-    """With no `cost_weight`, average over three, at which the best agent's price is worth 0, 5 and 20 points."""
+    """With no `cost_weight`, average over three: the best agent's price is worth 0, 5 and 20 points."""
     if cost_weight is None:
         coarse = drafts[0].handbook
         price = (coarse.cost.flat[np.where(coarse.counts[1] > 0, coarse.competence, 0).argmax()]) or np.inf
@@ -146,6 +151,26 @@ def best_on_validation(drafts: Sequence[Draft], cost_weight: float | None = None
         weights = [cost_weight]
     # On a tie, skills say more than modes alone, and fewer skills are easier to read.
     return max([*drafts[1:], drafts[0]], key=lambda draft: round(validation_reward(draft, weights), 9))
+
+
+def draft_handbooks(
+    log: pl.DataFrame,
+    *,
+    discover: Discover = discover_by_words,
+    recognise: Recognise = recognise_by_words,
+    rounds: int = 3,
+) -> list[Draft]:
+    """Handbooks from coarse to fine: modes alone, the discovered skills, then each round of refinement."""
+    modes = mode_skills(log)
+    drafts = [profile(modes, log, recognise)]
+    discovered = split(drafts[0], log, discover, range(len(modes)))
+    drafts.append(profile(modes + discovered, log, recognise))
+    for _ in range(rounds):
+        refined = refine(drafts[-1], log, discover)
+        if refined == drafts[-1].handbook.skills:
+            break
+        drafts.append(profile(refined, log, recognise))
+    return drafts
 
 
 def learn_handbook(
@@ -159,27 +184,16 @@ def learn_handbook(
     shrinkage: bool = True,
     skill_costs: bool = True,
 ) -> Handbook:
-    """SkillOrchestra: draft handbooks from coarse to fine, and keep the one that routes best."""
-    estimator = {"shrinkage": shrinkage, "skill_costs": skill_costs}
+    """SkillOrchestra: draft handbooks of several granularities, and keep the one that routes best."""
     sample, rest = _sample_queries(log)
-
-    modes = mode_skills(sample)
-    drafts = [profile(modes, sample, recognise, **estimator)]
-    skills = modes + split(drafts[0], sample, discover, range(len(modes)))
-    drafts.append(profile(skills, sample, recognise, **estimator))
-
-    for _ in range(rounds):
-        refined = refine(drafts[-1], sample, discover)
-        if refined == drafts[-1].handbook.skills:
-            break
-        drafts.append(profile(refined, sample, recognise, **estimator))
-
+    drafts = draft_handbooks(sample, discover=discover, recognise=recognise, rounds=rounds)
+    drafts = [draft.using(shrinkage=shrinkage, skill_costs=skill_costs) for draft in drafts]
     handbook = select(drafts, cost_weight).handbook
     return handbook.update(rest) if len(rest) else handbook
 
 
 def _sample_queries(log: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Rows of a fixed sample of the queries, in an order that the file's order cannot change; and the rest."""
+    """The rows of a fixed sample of queries, in an order that the file cannot change; and the rest."""
     queries = log["query"].unique().sort()
     picked = queries.gather(np.random.default_rng(0).permutation(len(queries))[:_SAMPLE])
     order = pl.DataFrame({"query": sorted(picked, key=digest)})
@@ -192,7 +206,7 @@ def _merged(a: Skill, b: Skill, size_a: float, size_b: float) -> Skill:
     if size_b < 0.5:  # nothing was recognised as the smaller one
         return a
     terms = sorted(a.indicators.keys() | b.indicators.keys())
-    # Whichever of the two matches a term better speaks for it, so the merged skill keeps both sets of queries.
+    # Each term keeps its higher weight, so that the merged skill keeps both sets of queries.
     indicators = {term: max(a.indicators.get(term, 0), b.indicators.get(term, 0)) for term in terms}
     name = f"{a.name.partition(' / ')[0]} / {b.name.partition(' / ')[0]}"
     return Skill(

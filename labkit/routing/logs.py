@@ -97,7 +97,7 @@ def _wide(table: Table) -> pl.DataFrame:
             agents[agent.casefold()]["agent"] = agent
     frames = []
     for columns in agents.values():
-        if (agent := columns.pop("agent", None)) is None or not _holds_outcomes(table, columns["outcome"]):
+        if not (agent := columns.pop("agent", "")) or not _holds_outcomes(table, columns["outcome"]):
             log.warning("%s: ignoring %s, where there are no outcomes.", table.source, list(columns.values()))
             continue
         _outcomes(table, columns["outcome"])  # so that an error names the user's own column
@@ -119,7 +119,9 @@ def _holds_outcomes(table: Table, column: str) -> bool:
     if table.frame[column].dtype.is_nested():
         return False
     text = table.text(column).str.to_lowercase()
-    return (text.is_in(list(_OUTCOMES)) | text.str.contains(r"^[\d.,]+ ?%?$")).any()
+    fits = text.is_in(list(_OUTCOMES)) | text.str.contains(r"^[\d.,]+ ?%?$")
+    # One value that fits is enough, so that a typing error is reported; but a lone letter may be chance.
+    return fits.any() and (fits.all() or (fits & ~text.is_in(list("tfyn"))).any())
 
 
 def _unnest_exploration(table: Table) -> Table:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import polars as pl
@@ -32,7 +32,7 @@ class Routed:
         return frame.with_columns(pl.lit(value).alias(name) for name, value in labels.items())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outcomes:
     """Arrays are [query, agent]. Equal answers to a query have equal `answer` codes; -1 is no answer."""
 
@@ -91,6 +91,11 @@ class Outcomes:
     def vectoriser(self) -> Vectoriser:
         return Vectoriser(self.queries)
 
+    @property
+    def seed(self) -> int:
+        """A seed that differs between splits."""
+        return int(self.ids[0])
+
     def reward(self, cost_weight: float) -> np.ndarray:
         return self.score - cost_weight * self.cost
 
@@ -103,3 +108,9 @@ class Outcomes:
         return Routed(
             self.ids, self.score[rows, chosen], self.cost[rows, chosen], np.array(self.agents)[chosen]
         )
+
+
+@lru_cache(maxsize=4)
+def features(train: Outcomes, table: Outcomes) -> np.ndarray:
+    """[query, term]: TF-IDF of a table's queries, in the vocabulary of the training queries."""
+    return train.vectoriser(table.queries)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from labkit.routing.outcomes import Outcomes, Routed
+from labkit.routing.outcomes import Outcomes, Routed, features
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,9 @@ def train_policy(
     batch: int = 32,
     group: int = 4,
     learning_rate: float = 0.03,
-    seed: int = 0,
 ) -> Iterator[Checkpoint]:
     """Train with Adam, and yield the policy after every step."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(train.seed)
     features_qf, reward_qa = _features(train, train), train.reward(cost_weight)
     weights_fa, mean, square = np.zeros((3, features_qf.shape[1], len(train.agents)))
     dollars = 0.0
@@ -72,4 +71,4 @@ def policy_gradient(train: Outcomes, test: Outcomes, cost_weight: float, **setti
 
 
 def _features(train: Outcomes, table: Outcomes) -> np.ndarray:
-    return np.column_stack([train.vectoriser(table.queries), np.ones(len(table))])
+    return np.column_stack([features(train, table), np.ones(len(table))])

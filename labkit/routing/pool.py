@@ -74,12 +74,8 @@ class Pool:
 
     def act(self, state: State, mode: str, agent: str) -> Episode[Step]:
         if mode == "search":
-            seen = [step.result for step in state.steps]
-            found = [
-                p[:_NOTE_LENGTH]
-                for p in self.search.search(" ".join([state.task.prompt, *seen]), 1 + len(seen))
-            ]
-            return Step(mode, agent, Reply(), next((p for p in found if p not in seen), "nothing"))
+            found = self.search.next_hop(state.task.prompt, [step.result for step in state.steps])
+            return Step(mode, agent, Reply(), found or "nothing")
         engine = self.models[agent]
         if mode == "answer":
             prompt = answer_prompt(replace(state.task, prompt=state.text))
@@ -108,8 +104,9 @@ class Pool:
         return pl.DataFrame(records).with_columns(pl.col("score").fill_nan(None))
 
     def plan_log(self, tasks: Sequence[Task]) -> pl.DataFrame:
-        """A routing log whose agents are fixed plans: each model alone, after its own code, or after a search."""
-        plans = [(tool, model) for model in self.models for tool in (None, *_USES)]
+        """A log whose agents are fixed plans: each model alone, after its own code, or after a search."""
+        # Loading a model briefly needs half as much memory again, so the largest loads while it is alone.
+        plans = [(tool, model) for model in reversed(self.models) for tool in (None, *_USES)]
         episodes = [self.episode(task, _plan(*plan)) for task in tasks for plan in plans]
         names = [f"{tool} + {model}" if tool else model for tool, model in plans] * len(tasks)
         frame = pl.DataFrame(run_episodes(episodes)).with_columns(agent=pl.Series(names))

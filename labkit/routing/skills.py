@@ -91,7 +91,7 @@ def discover_by_words(parent: Skill, queries: Sequence[str], log: pl.DataFrame, 
         labels = KMeans(min(count, len(queries)), n_init=2, random_state=0).fit_predict(vectors)
     if len(set(labels)) < 2:
         return []
-    skills = []
+    skills: list[Skill] = []
     for label in np.unique(labels):
         centre = vectors[labels == label].mean(0)
         strongest = np.argsort(-centre, kind="stable")[: min(_INDICATORS, np.count_nonzero(centre))]
@@ -103,7 +103,8 @@ def discover_by_words(parent: Skill, queries: Sequence[str], log: pl.DataFrame, 
             for w in telling
             if w.isalpha() and w not in ENGLISH_STOP_WORDS and (len(w) > 2 or not w.isascii())
         ]
-        named = list(dict.fromkeys(readable or telling)) or ["other"]
+        taken = {word for skill in (parent, *skills) for word in skill.name.split(", ")}
+        named = [word for word in dict.fromkeys(readable or telling) if word not in taken] or ["other"]
         indicators = {words[i]: round(float(weight), 5) for i, weight in zip(strongest, weights, strict=True)}
         about = f"Queries with words such as {', '.join(named[:8])}."
         skills.append(Skill(", ".join(named[:3]), parent.mode, parent.name, about, indicators))

@@ -39,6 +39,16 @@ def zeroeval_log() -> pl.DataFrame:
     return pl.DataFrame(rows, ["query", "agent", "outcome", "cost", "answer", "benchmark"], orient="row")
 
 
+def published_gaps(log: pl.DataFrame) -> pl.DataFrame:
+    """For each model and benchmark, the log's accuracy less the published one, in points."""
+    published = zeroeval_models().select(agent="model", **BENCHMARKS)
+    published = published.unpivot(index="agent", variable_name="benchmark", value_name="published")
+    ours = log.group_by("agent", "benchmark").agg(accuracy=100 * pl.col("outcome").mean())
+    return published.join(ours, on=["agent", "benchmark"]).with_columns(
+        gap=pl.col("accuracy") - pl.col("published")
+    )
+
+
 def _answer_field(reply: str) -> str | None:
     """From the first JSON object that has one; failing that, from malformed JSON or a LaTeX box."""
     for opening in re.finditer(r'\{\s*"', reply):

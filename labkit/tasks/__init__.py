@@ -6,7 +6,8 @@ from labkit.tasks.public import DataUnavailable, public_tasks
 from labkit.tasks.rollouts import answer_prompt, evaluate
 from labkit.tasks.sandbox import Execution, SandboxUnavailable, run_python
 from labkit.tasks.search import PassageSearch
-from labkit.tasks.task import Task, read_tasks, split_tasks
+from labkit.tasks.sources import load_tasks
+from labkit.tasks.task import Task, read_tasks
 
 __all__ = [
     "FAMILIES",
@@ -24,8 +25,8 @@ __all__ = [
     "grade_code",
     "grade_math",
     "grade_short",
+    "load_tasks",
     "public_tasks",
     "read_tasks",
     "run_python",
-    "split_tasks",
 ]

@@ -72,14 +72,15 @@ def _lookup(rng: random.Random, level: int) -> tuple[str, str]:
     town = rng.choice(TOWNS)
     direct = [
         (f"Who is the mayor of {town.name}?", town.mayor),
-        (f"In which year was {town.name} founded?", town.founded),
+        (f"In which year was {town.name} founded?", str(town.founded)),
         (f"Which river runs through {town.name}?", town.river),
     ]
     extra = rng.randint(2, 9)
-    derived = [(f"If {town.name} builds {extra} more bridges, how many will it have?", town.bridges + extra)]
+    derived = [
+        (f"If {town.name} builds {extra} more bridges, how many will it have?", str(town.bridges + extra))
+    ]
     two_hops = [(f"Which instrument does the mayor of {town.name} play?", town.instrument)]
-    question, answer = rng.choice([direct, derived, two_hops][level - 1])
-    return question, str(answer)
+    return rng.choice([direct, derived, two_hops][level - 1])
 
 
 def _functions(rng: random.Random, level: int) -> tuple[str, str]:

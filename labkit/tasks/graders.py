@@ -13,9 +13,10 @@ from labkit.tasks.sandbox import run_python
 _MARKER = re.compile(r"\banswer\b[\"'*\s]{0,8}(?:is\b:?|:|=)|^####(?=[ \t]*[-$\d.,/]+[ \t]*$)", re.I | re.M)
 _DIGITS = r"\d{1,3}(?:(?:,| )\d{3}(?!\d)){1,20}|\d{1,300}"
 _NUMBER = re.compile(
-    rf"(?:(?<![\w)])-)?(?:(?:{_DIGITS})(?:\.\d{{1,300}})?|(?<!\w)\.\d{{1,300}})(?:e[-+]?\d\d?\b)?(?: ?/ ?[1-9]\d{{0,300}})?"
+    rf"(?:(?<![\w)])-)?(?:(?:{_DIGITS})(?:\.\d{{1,300}})?|(?<!\w)\.\d{{1,300}})"
+    r"(?:e[-+]?\d\d?\b)?(?: ?/ ?[1-9]\d{0,300})?"
 )
-_SYMBOLIC = re.compile(r"\\[a-zA-Z]|[\^√π]|\d ?[+*×] ?\d|\d - \d|\d \d+/\d")
+_SYMBOLIC = re.compile(r"\\[a-zA-Z]|[\^√π]|\d ?[+*×] ?\d|\d - \d|\d \d+/\d|\d[abinxyz]\b")
 _SPELT = "zero one two three four five six seven eight nine ten eleven twelve"
 _WORDS = {word: str(number) for number, word in enumerate(_SPELT.split())}
 _TAIL = 4000  # characters at the end of a reply that are searched for an unmarked answer
@@ -33,7 +34,7 @@ def final_answer(reply: str) -> str | None:
         return tagged[-1].strip()
     if markers := list(_MARKER.finditer(reply)):
         rest = re.sub(r"^(?:[\s*:]|\\\[|\$\$)+", "", reply[markers[-1].end() :])
-        return re.split(r"\n|(?<=\w\w)\.\s+(?=[A-Z])|(?<=\d)\.\s", rest, maxsplit=1)[0].strip() or None
+        return re.split(r"\n|(?<=\w\w)(?<![SM]t|[DMJ]r)(?<!Mrs)\.\s+(?=[A-Z])|(?<=\d)\.\s", rest, maxsplit=1)[0].strip() or None
     return None
 
 
@@ -51,7 +52,7 @@ def grade_math(reply: str, answer: str | float) -> bool:
                 or _last_with_digit(re.split(r"\n|\. ", said))
                 or said
             )
-        said = said.rpartition("=")[2]
+        said = re.split(r"=|(?<=[\d)]) (?:is|equals|gives) (?=-?\d)", said)[-1]
         if not _SYMBOLIC.search(re.sub(r" \(.*", "", said)):
             return _states_number(said, _value(gold.rstrip("%")), first=marked is not None)
     if not said.strip():
@@ -62,7 +63,7 @@ def grade_math(reply: str, answer: str | float) -> bool:
 
 
 def grade_short(reply: str, answer: str | float) -> bool:
-    """Exact match of the final answer, apart from case, articles and punctuation. A substring is not enough."""
+    """The whole final answer must match, apart from case, articles and punctuation."""
     said = normalise(final_answer(reply) or reply)
     return bool(said) and said == normalise(str(answer))
 

@@ -98,7 +98,7 @@ def _execute(job: dict[str, object], timeout: float, output_bytes: int) -> Execu
     if wrapper is None and os.environ.get(OPT_IN) != "1":
         raise SandboxUnavailable(
             "Model-written code needs bubblewrap, which is missing here or cannot make user namespaces. "
-            "On Linux, install it with `apt install bubblewrap` or `conda install -c conda-forge bubblewrap`. "
+            "On Linux, run `apt install bubblewrap` or `conda install -c conda-forge bubblewrap`. "
             f"Or set {OPT_IN}=1 to use a subprocess that limits only time, memory and output: the code can "
             "then read and change your files, use the network and leave processes running."
         )

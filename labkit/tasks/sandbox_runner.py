@@ -74,7 +74,7 @@ def main() -> None:
                     (compile(job["code"], "<code>", "exec"), compile_tests(job.pop("tests"))),
                     [vars(module)] * 2,
                 ),
-            )[0],
+            )[0],  # type: ignore[arg-type]
         )
     except MemoryError:
         os.write(proof, b"memory")

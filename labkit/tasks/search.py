@@ -1,5 +1,6 @@
 """The search tool: BM25 over a list of passages."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,6 +45,12 @@ class PassageSearch:
             return []
         scores = self._index.get_scores(list(dict.fromkeys(words))).round(4)
         return [self.passages[i] for i in np.argsort(-scores, kind="stable")[:k] if scores[i] > 0]
+
+    def next_hop(self, query: str, seen: Sequence[str]) -> str | None:
+        """The best passage not seen yet, following the names in those that were."""
+        names = re.findall(r"(?<![.?!] )\b[A-Z]\w+", " ".join(seen))
+        found = self.search(" ".join([query, *names]), 1 + len(seen))
+        return next((passage for passage in found if passage not in seen), None)
 
     def _tokenize(self, texts: list[str]) -> list[list[str]]:
         import bm25s

@@ -1,4 +1,4 @@
-"""Read a user's table, as spreadsheets and people really save one. Every reader of users' files starts here."""
+"""Read a user's table, as spreadsheets and people really save one."""
 
 import csv
 import io
@@ -19,6 +19,7 @@ from labkit.paths import StrPath
 
 Spellings = Mapping[str, Sequence[str]]
 _HEADER_SEARCH_ROWS = 50
+_END = "\uffff"  # a last line of our own, which an unclosed quotation swallows
 
 
 @dataclass
@@ -135,7 +136,7 @@ def _read_delimited(path: Path, required: Sequence[str]) -> Table:
             else ValueError(f"{path} is empty.")
         )
     _, number, _, separator = min(headers)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=False)
+    reader = csv.reader(io.StringIO(f"{text}\n{_END}"), delimiter=separator, skipinitialspace=True)
     header = [cell.strip() for cell in next(islice(reader, number, None))]
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise ValueError(f"{path} has two columns named {repeated[0]!r}.")
@@ -144,13 +145,15 @@ def _read_delimited(path: Path, required: Sequence[str]) -> Table:
     columns: dict[str, list[str]] = {name: [] for name in named}
     places, line = [], reader.line_num + 1
     for cells in reader:
+        if cells and cells[-1].endswith(_END):
+            if cells != [_END]:
+                raise ValueError(f"{path}, line {line}: a quotation mark opens and never closes.")
+            break
         if "".join(cells).strip() and cells != header:
             if len(cells) > width and "".join(cells[width:]).strip():
                 raise ValueError(
                     f"{path}, line {line}: more cells than columns. Quote text that holds {separator!r}."
                 )
-            if len(cells) < width and "\n" in cells[-1]:
-                raise ValueError(f"{path}, line {line}: a quotation mark opens and never closes.")
             cells += [""] * (width - len(cells))
             for name, index in named.items():
                 columns[name].append(cells[index])

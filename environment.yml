@@ -1,0 +1,34 @@
+# The same file serves Linux and macOS. On Linux, add the sandbox with:
+#   conda install -c conda-forge bubblewrap
+name: labkit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - accelerate>=1.10
+  - beautifulsoup4>=4.13
+  - ipykernel>=6.29
+  - ipywidgets>=8.1
+  - joblib>=1.4
+  - jupyterlab>=4.3
+  - matplotlib-base>=3.9
+  - nbformat>=5.10
+  - numpy>=2
+  - openai>=2
+  - papermill>=2.6
+  - polars>=1.40
+  - pooch>=1.8
+  - pydantic>=2.10
+  - pytorch>=2.13
+  - pyyaml>=6
+  - scikit-learn>=1.6
+  - scipy>=1.14
+  - seaborn-base>=0.13
+  - tqdm>=4.66
+  - transformers>=5.17,<6
+  - typer>=0.15
+  - pip
+  # labkit itself, with the few libraries that conda-forge lacks.
+  - pip:
+      - --editable .

@@ -1,0 +1,38 @@
+"""Turn the names in a notebook parameter into training and test tasks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from labkit.tasks.families import FAMILIES, generate_tasks
+from labkit.tasks.public import PUBLIC_SETS, public_tasks
+from labkit.tasks.task import Grader, Task, read_tasks, split_tasks
+
+
+def load_tasks(
+    sources: Sequence[str], train: int, test: int, *, grader: str | Grader = "short", seed: int = 0
+) -> tuple[list[Task], list[Task]]:
+    """At most so many tasks from each source: a "family:level", a public set, or a file for `grader`."""
+    training: list[Task] = []
+    testing: list[Task] = []
+    for source in sources:
+        family, _, level = source.partition(":")
+        if Path(source).expanduser().is_file():
+            name = Path(source).stem
+            tasks = [
+                replace(t, id=f"{name}-{t.id}", family=t.family or name)
+                for t in read_tasks(source, grader=grader)
+            ]
+        elif family in FAMILIES and (level or "1").isdigit():
+            tasks = generate_tasks(family, train, level=int(level or 1), split="train", seed=seed)
+            tasks += generate_tasks(family, test, level=int(level or 1), split="test", seed=seed)
+        elif source.partition("/")[0] in PUBLIC_SETS:
+            tasks = public_tasks(source)
+        else:
+            raise ValueError(
+                f"{source!r} is no file, no family in {list(FAMILIES)} and no set in {PUBLIC_SETS}."
+            )
+        own_training, own_testing = split_tasks(tasks, train, test, seed=seed)
+        training += own_training
+        testing += own_testing
+    return training, testing

@@ -1,0 +1,168 @@
+import asyncio
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from scipy.stats import chisquare
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from labkit import Engine
+from labkit.engine import local
+from labkit.engine.packed import PackedDecoder
+
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"num_key_value_heads": 2, "max_position_embeddings": 700}
+RECURRENT = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+RECURRENT |= {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+ARCHITECTURES = {
+    "llama": SIZES,
+    "qwen2": SIZES,
+    "qwen3": SIZES | {"head_dim": 16},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 700},
+    "mistral": SIZES | {"sliding_window": 6},
+    "qwen3_5_text": SIZES | RECURRENT,
+}
+PROMPTS = ["the cat sat on", "the cat sat on the mat and", "the dog", "z", "the cat sat on", "long " * 120]
+
+
+def build(folder, architecture="llama", seed=0, **generation):
+    """A tiny random model with one token for each byte."""
+    vocabulary = {piece: i for i, piece in enumerate(["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    core = Tokenizer(models.BPE(vocabulary, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>").save_pretrained(folder)
+    tokens = {"vocab_size": 257, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(
+        architecture, initializer_range=0.3, **ARCHITECTURES[architecture] | tokens
+    )
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.generation_config.update(**generation)
+    model.save_pretrained(folder)
+    return model, transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    build(tmp_path / "model")
+    return Engine(tmp_path / "model", cache=False, device="cpu")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "mps"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_greedy_replies_and_logprobs_equal_plain_generate(tmp_path, architecture, device):
+    if not getattr(torch, device).is_available():
+        pytest.skip(f"no {device} device")
+    model, tokenizer = build(tmp_path / "model", architecture)
+    replies = Engine(tmp_path / "model", cache=False, device=device).generate(PROMPTS, max_tokens=8)
+    for prompt, [reply] in zip(PROMPTS, replies, strict=True):
+        ids = torch.tensor([tokenizer.encode(prompt, add_special_tokens=False)])
+        plain = model.generate(
+            ids, max_new_tokens=8, do_sample=False, output_logits=True, return_dict_in_generate=True
+        )
+        tokens = plain.sequences[0, ids.shape[1] :].tolist()
+        assert reply.token_ids == tokens
+        expected = [
+            step[0].log_softmax(-1)[token].item() for step, token in zip(plain.logits, tokens, strict=True)
+        ]
+        assert reply.logprobs == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_a_sample_does_not_depend_on_its_batch_or_on_n(tmp_path, architecture):
+    build(tmp_path / "model", architecture)
+    engine = Engine(tmp_path / "model", cache=False)
+    settings = {"temperature": 1.0, "max_tokens": 10, "seed": 3, "stop": list("aeiou")}
+    together = engine.generate(PROMPTS, n=4, **settings)
+    assert len({reply.output_tokens for group in together for reply in group}) > 1
+    for prompt, group in zip(PROMPTS, together, strict=True):
+        [alone] = engine.generate([prompt], n=2, **settings)
+        assert [reply.token_ids for reply in alone] == [reply.token_ids for reply in group[:2]]
+    assert len({reply.text for reply in together[0]}) > 1
+    assert engine.generate(PROMPTS[:1], n=4, **settings | {"seed": 4})[0] != together[0]
+
+
+def test_samples_follow_the_tempered_distribution_whatever_the_model_stores(tmp_path):
+    model, tokenizer = build(tmp_path / "model", do_sample=True, top_k=1, temperature=0.1)
+    [group] = Engine(tmp_path / "model", cache=False).generate(["ab"], n=2000, temperature=0.7, max_tokens=1)
+    with torch.no_grad():
+        likeliest = (
+            (model(torch.tensor([tokenizer.encode("ab")])).logits[0, -1].double() / 0.7).softmax(-1).topk(8)
+        )
+    counts = Counter(reply.token_ids[0] for reply in group)
+    observed, expected = [counts[t] for t in likeliest.indices.tolist()], (2000 * likeliest.values).tolist()
+    assert chisquare([*observed, 2000 - sum(observed)], [*expected, 2000 - sum(expected)]).pvalue > 0.001
+
+
+def test_a_shared_prefix_is_computed_once_also_across_calls(tiny, monkeypatch):
+    seen, forward = [], PackedDecoder._forward
+    monkeypatch.setattr(PackedDecoder, "_forward", lambda self, *a: seen.extend(a[1]) or forward(self, *a))
+    prefix = "x" * 100
+    tiny.generate([f"{prefix}ab", f"{prefix}cd"], n=5, temperature=1, max_tokens=1)
+    assert len(seen) == 100 + 2 + 10
+    tiny.generate([f"{prefix}abef"], max_tokens=1)
+    assert len(seen) == 112 + 3
+
+
+def test_replies_are_the_same_when_the_prefix_store_overflows(tmp_path, monkeypatch):
+    build(tmp_path / "model")
+    prompts = [f"shared start {i} " + "ab" * (i % 17) for i in range(40)] + ["y" * 200]
+    with Engine(tmp_path / "model", cache=False, device="cpu") as roomy:
+        expected = [reply.token_ids for [reply] in roomy.generate(prompts, max_tokens=5)]
+    monkeypatch.setattr(local, "_CPU_TOKENS", 90)
+    cramped = Engine(tmp_path / "model", cache=False, device="cpu")
+    assert [reply.token_ids for [reply] in cramped.generate(prompts, max_tokens=5)] == expected
+
+
+def test_choices_include_one_that_begins_another(tiny):
+    [group] = tiny.generate(["pick"], n=300, temperature=3, choices=["1", "10", "né"], max_tokens=1)
+    assert {reply.text for reply in group} == {"1", "10", "né"}
+    assert {reply.status for reply in group} == {"ok"}
+
+
+def test_a_stop_string_cuts_the_text_and_a_limit_marks_it_truncated(tiny):
+    [[whole]] = tiny.generate(["the dog"], max_tokens=30)
+    assert whole.status == "truncated"
+    mark = next(whole.text[i : i + 2] for i in range(2, 28) if whole.text[i : i + 2].isascii())
+    [[cut]] = tiny.generate(["the dog"], max_tokens=30, stop=mark)
+    assert (cut.text, cut.status) == (whole.text.partition(mark)[0], "ok")
+    assert cut.output_tokens < 30
+
+
+def test_every_end_token_is_recognised(tmp_path, tiny):
+    [[reply]] = tiny.generate(["the dog"], max_tokens=5)
+    build(tmp_path / "other", eos_token_id=[0, reply.token_ids[0]])
+    [[ended]] = Engine(tmp_path / "other", cache=False).generate(["the dog"], max_tokens=5)
+    assert (ended.text, ended.status, ended.output_tokens) == ("", "ok", 1)
+
+
+def test_bad_requests_fail_alone(tiny):
+    replies = tiny.generate(["fine", "x" * 701, "x" * 1_000_001, "\ud800", "x" * 698], max_tokens=4)
+    assert [reply.status for [reply] in replies] == ["truncated", "error", "error", "error", "truncated"]
+    assert "context holds 700" in replies[1][0].error
+    assert "1 MB" in replies[2][0].error
+
+
+def test_a_second_engine_shares_the_loaded_model_and_works_in_an_event_loop(tiny, monkeypatch):
+    expected = tiny.generate(["a"], max_tokens=2)
+    monkeypatch.delattr(local, "_load")
+
+    async def cell():
+        return Engine(tiny.model, cache=False, device="cpu").generate(["a"], max_tokens=2)
+
+    assert asyncio.run(cell()) == expected
+
+
+def test_new_weights_in_the_same_folder_are_not_served_from_the_cache(tmp_path):
+    replies = []
+    for seed in (0, 0, 1):
+        build(tmp_path / "model", seed=seed)
+        replies += Engine(tmp_path / "model").generate(["a"], max_tokens=4)[0]
+    assert [reply.cached for reply in replies] == [False, True, False]
+    assert replies[0].token_ids == replies[1].token_ids != replies[2].token_ids

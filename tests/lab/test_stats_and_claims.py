@@ -1,0 +1,76 @@
+import numpy as np
+import polars as pl
+import pytest
+from scipy import stats as peer
+
+from labkit.lab import claims, stats
+from labkit.lab.claims import Contrast
+from labkit.lab.stats import Interval
+
+
+def records(values, **columns):
+    return pl.DataFrame({"task": range(len(values)), "score": values, **columns})
+
+
+def test_a_paired_interval_agrees_with_students():
+    rng = np.random.default_rng(0)
+    difficulty = rng.normal(size=400)
+    a, b = difficulty + rng.normal(0.1, 0.2, 400), difficulty
+    ours = stats.paired(records(a), records(b).reverse())
+    assert (ours.low, ours.high) == pytest.approx(peer.ttest_rel(a, b).confidence_interval(), abs=0.002)
+
+
+def test_repeats_of_a_task_are_no_new_evidence_and_errors_are_left_out():
+    once = records([0.0, 1.0, 1.0, None] * 10)
+    assert stats.mean(pl.concat([once] * 5)) == stats.mean(once)
+    assert (stats.mean(once).n, stats.mean(once).estimate) == (30, pytest.approx(2 / 3))
+
+
+def test_the_interval_covers_the_truth_when_tasks_and_seeds_both_vary(monkeypatch):
+    monkeypatch.setattr(stats, "_RESAMPLES", 300)
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(100):
+        values = rng.normal(size=40) + 0.5 * rng.normal(size=(10, 1)) + rng.normal(size=(10, 40))
+        interval = stats.mean(pl.concat(records(row, seed=seed) for seed, row in enumerate(values)))
+        covered += interval.low < 0 < interval.high
+    assert 88 <= covered <= 99
+
+
+def test_an_interval_over_seeds_is_students():
+    ours = stats.over_seeds([1, 2, 4])
+    assert (ours.low, ours.high) == pytest.approx(peer.ttest_1samp([1, 2, 4], 0).confidence_interval())
+
+
+@pytest.mark.parametrize(
+    ("parts", "verdict"),
+    [
+        ([(1, 2, 0)], "supported"),
+        ([(-2, -1, 0)], "contradicted"),
+        ([(-1, 2, 0)], "inconclusive"),
+        ([(0, 0, 0)], "inconclusive"),
+        ([(-0.4, 2, -0.5)], "supported"),
+        ([(1, 2, 0), (-1, 2, 0)], "inconclusive"),
+        ([(1, 2, 0), (-2, -1, 0)], "contradicted"),
+        ([], "not run"),
+    ],
+)
+def test_verdicts(parts, verdict):
+    assert (
+        claims.verdict([Contrast("", Interval(low, low, high, 100), bound) for low, high, bound in parts])
+        == verdict
+    )
+
+
+def test_a_handful_of_tasks_gives_no_verdict():
+    assert Contrast("", stats.mean(records([1.0] * 5))).verdict == "inconclusive"
+
+
+def test_the_committed_ledger_lists_every_claim_and_its_verdicts_follow_from_its_numbers():
+    rows = claims.ledger()
+    assert len({row["id"] for row in rows}) == 31
+    fields = "id paper statement reported estimate low high n seeds verdict evidence models data scale note"
+    for row in rows:
+        assert list(row) == fields.split()
+        assert (row["verdict"] == "not run") == (row["estimate"] is None)
+        if row["verdict"] == "supported":
+            assert row["low"] > float(row["note"].split("must be above ")[1].split()[0].rstrip(".;"))

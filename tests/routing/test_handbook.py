@@ -1,0 +1,168 @@
+import json
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy import integrate, stats
+from scipy.special import expit
+
+from labkit import Handbook
+from labkit.routing import Skill, learning
+from labkit.routing.competence import laplace, shrink
+
+PAPER = {"shrinkage": False, "skill_costs": False}
+
+
+def test_queries_go_to_their_specialist_under_readable_skills(specialists):
+    handbook = Handbook.fit(specialists)
+    assert handbook.route("factor this quadratic", cost_weight=0.01) == "algebra"
+    assert handbook.route("a sonnet in verse", cost_weight=0.01) == "poetry"
+    assert handbook.route("", cost_weight=0) == handbook.route("unheard words", cost_weight=0) == "generalist"
+    skills, agents = handbook.explain("a sonnet in verse", cost_weight=0.01)
+    assert agents["agent"][0] == "poetry"
+    assert {"write", "poem", "sonnet", "rhyme", "verse", "stanza"} & set(skills["skill"][0].split(", "))
+
+
+def test_the_routing_rule_equals_a_brute_force_count():
+    rng = np.random.default_rng(1)
+    skills = [Skill("answer", "answer"), *(Skill(name, "answer", "answer") for name in "xyz")]
+    weights = {f"q{i}": np.array([0, *rng.dirichlet(np.ones(3))]) for i in range(30)}
+    rows = [(q, a, rng.random(), rng.random()) for q in weights for a in "abcd" if rng.random() < 0.8]
+    log = pl.DataFrame(rows, ["query", "agent", "outcome", "cost"], orient="row")
+    handbook = (
+        learning.profile(skills, log, lambda _, qs: np.array([weights[q] for q in qs]))
+        .using(**PAPER)
+        .handbook
+    )
+
+    def utility(agent, query, cost_weight):
+        own = [row for row in rows if row[1] == agent]
+        alpha = 1 + sum(weights[q] * outcome for q, _, outcome, _ in own)
+        beta = 1 + sum(weights[q] * (1 - outcome) for q, _, outcome, _ in own)
+        return weights[query] @ stats.beta.mean(alpha, beta) - cost_weight * np.mean([row[3] for row in own])
+
+    for query in weights:
+        for cost_weight in (0, 0.3):
+            expected = max((utility(agent, query, cost_weight), agent) for agent in "abcd")[1]
+            assert handbook.route(query, cost_weight=cost_weight) == expected
+
+
+def test_laplace_is_the_posterior_mean_under_a_flat_prior():
+    moments = [integrate.quad(lambda p, k=k: p ** (3 + k) * (1 - p) ** 7, 0, 1)[0] for k in (0, 1)]
+    assert laplace(np.array(3), np.array(10)) == pytest.approx(moments[1] / moments[0])
+
+
+@pytest.mark.parametrize(("interaction", "bound"), [(0.0, 0.6), (2.0, 1.1)])
+def test_shrinkage_cuts_the_error_where_agents_rank_alike_and_costs_little_where_not(interaction, bound):
+    rng, errors = np.random.default_rng(0), np.zeros(2)
+    for _ in range(30):
+        truth = expit(rng.normal(size=(6, 1)) + rng.normal(size=10) + interaction * rng.normal(size=(6, 10)))
+        successes, trials = (
+            np.vstack([x.sum(0), x]) for x in (rng.binomial(8, truth), np.full((6, 10), 8.0))
+        )
+        estimates = shrink(successes, trials, {0: list(range(1, 7))}), laplace(successes, trials)
+        errors += [((estimate[1:] - truth) ** 2).mean() for estimate in estimates]
+    assert errors[0] < bound * errors[1]
+
+
+def test_cost_never_rises_with_the_cost_weight(specialists):
+    handbook = Handbook.fit(specialists)
+    for query in ["poem root", "item", "solve rhyme verse"]:
+        costs = [handbook.explain(query, cost_weight=weight)[1]["cost"][0] for weight in (0, 0.01, 0.05, 1)]
+        assert costs == sorted(costs, reverse=True)
+
+
+def test_refinement_splits_a_mixed_skill_and_merges_twins(specialists):
+    def skill(name, words):
+        return Skill(name, "answer", "answer", indicators=dict.fromkeys(words.split(), 1.0))
+
+    root = Skill("answer", "answer")
+    mixed = learning.refine(learning.profile([root, skill("all", "item")], specialists), specialists)
+    assert [s.parent for s in mixed] == [None, "answer", "all", "all"]
+    three = [
+        skill("a", "solve equation polynomial"),
+        skill("b", "root quadratic factor"),
+        skill("c", "write poem sonnet"),
+    ]
+    assert learning.alike(learning.profile([root, *three], specialists)) == [(1, 2)]
+
+
+def test_selection_prefers_skills_that_help_and_modes_to_noise(specialists):
+    modes = learning.profile(learning.mode_skills(specialists), specialists).using(**PAPER)
+    useful = learning.profile(Handbook.fit(specialists).skills, specialists).using(**PAPER)
+    rng = np.random.default_rng(0)
+    many = [*modes.handbook.skills, *(Skill(str(i), "answer", "answer") for i in range(30))]
+    noise = learning.profile(many, specialists, lambda _, qs: np.eye(31)[rng.integers(1, 31, len(qs))]).using(
+        **PAPER
+    )
+    assert learning.best_on_validation([modes, noise, useful], 0.0) is useful
+    assert learning.best_on_validation([modes, noise], 0.0) is modes
+
+
+def test_the_order_of_rows_does_not_matter_and_a_large_log_counts_whole(specialists, monkeypatch):
+    assert repr(Handbook.fit(specialists)) == repr(Handbook.fit(specialists.reverse()))
+    monkeypatch.setattr(learning, "_SAMPLE", 30)
+    assert Handbook.fit(specialists).counts[1, 0].tolist() == [80, 80, 80]
+
+
+def test_a_log_with_one_agent_for_each_query(specialists):
+    sparse = specialists.sample(fraction=1, shuffle=True, seed=0).unique("query", keep="first")
+    assert Handbook.fit(sparse).route_all(["solve equation", "write poem"], cost_weight=0.02) == [
+        "algebra",
+        "poetry",
+    ]
+
+
+@pytest.mark.parametrize("queries", [["q"], ["?", "!"], ["方程式を解く", "詩を書く"], ["same", "same."]])
+def test_tiny_logs(queries):
+    rows = [{"query": query, "agent": agent, "outcome": agent == "b"} for query in queries for agent in "ab"]
+    assert Handbook.fit(pl.DataFrame(rows)).route(queries[0], cost_weight=1) == "b"
+
+
+def test_modes_have_their_own_agents(specialists):
+    tool = specialists.head(9).with_columns(agent=pl.lit("tool"), mode=pl.lit("search"))
+    handbook = Handbook.fit(pl.concat([specialists.with_columns(mode=pl.lit("answer")), tool]))
+    assert handbook.route("poem", mode="search") == "tool"
+    assert handbook.route("poem", cost_weight=99) != "tool"
+    with pytest.raises(ValueError, match="answer, search"):
+        handbook.route("poem", mode="code")
+
+
+def test_forgetting_follows_a_change_and_ignores_how_rows_are_batched(specialists):
+    worse = specialists.filter(agent="poetry").head(20).with_columns(outcome=0.0)
+    kept, forgot, stepwise = (Handbook.fit(specialists) for _ in range(3))
+    assert kept.update(worse).route("write poem", cost_weight=0.03) == "poetry"
+    assert forgot.update(worse, half_life=3).route("write poem", cost_weight=0.03) == "generalist"
+    for row in worse.iter_slices(1):
+        stepwise.update(row, half_life=3)
+    np.testing.assert_allclose(stepwise.counts, forgot.counts)
+
+
+def test_an_agent_joins_without_relearning(specialists):
+    handbook = Handbook.fit(
+        specialists.filter(pl.col("agent") != "poetry"), rounds=0, select=lambda drafts, _: drafts[-1]
+    )
+    skills = list(handbook.skills)
+    assert (
+        handbook.update(specialists.filter(agent="poetry")).route("write poem", cost_weight=0.01) == "poetry"
+    )
+    assert handbook.skills == skills
+
+
+def test_a_saved_handbook_loads_whole_and_a_newer_one_is_refused(specialists, tmp_path):
+    handbook, path = Handbook.fit(specialists), tmp_path / "new" / "handbook.json"
+    handbook.save(path)
+    assert Handbook.load(path).explain("poem root")[1].equals(handbook.explain("poem root")[1])
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    with pytest.raises(ValueError, match="format version 2"):
+        Handbook.load(path)
+
+
+@pytest.mark.parametrize(
+    ("query", "weight", "message"),
+    [("x" * 1_000_001, 0, "1 MB"), ("x", -1, "cost_weight")],
+    ids=["size", "weight"],
+)
+def test_bad_queries_are_refused(specialists, query, weight, message):
+    with pytest.raises(ValueError, match=message):
+        Handbook.fit(specialists).route(query, cost_weight=weight)

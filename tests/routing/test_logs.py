@@ -1,0 +1,97 @@
+import json
+
+import polars as pl
+import pytest
+
+from labkit import read_log
+from labkit.routing import zeroeval_log
+from labkit.routing.zeroeval import published_gaps
+
+ROWS = [("q, one", "a", 1.0, 0.5), ("q, one", "b-2", 0.0, 0.002), ("q two", "a", 0.25, 1200.0)]
+EXPLORATION = [
+    {
+        "question": "q, one",
+        "model_exact_match": {"a": 1.0, "b-2": 0},
+        "model_costs": {"a": {"total_cost": 0.5}, "b-2": {"total_cost": 0.002}},
+    },
+    {
+        "question": "q two",
+        "model_exact_match": {"a": 0.25, "b-2": 0},
+        "model_succeeded": {"a": True, "b-2": False},
+        "model_costs": {"a": {"total_cost": 1200}},
+        "ground_truths": ["x"],
+    },
+]
+FILES = {
+    "long.csv": 'query,agent,outcome,cost\n"q, one",a,1,0.5\n"q, one",b-2,0,0.002\nq two,a,0.25,1200\nq two,b-2,,\n',
+    "words.tsv": "Question\tModel\tCorrect\tCost (USD)\nq, one\ta\tTRUE\t$0.50\nq, one\tb-2\tNo\t2e-3\nq two\t a \t25%\t$1,200.00",
+    "german.csv": "sep=;\nMy log;;;\n\nQUERY;AGENT;OUTCOME;COST\nq, one;a;1;0,5\n;;;\nq, one;b-2;0;0,002\nq two;a;0,25;1.200,00 €\n",
+    "wide.csv": 'id,query,topic,a,b-2,a_cost,cost_b-2\n1,"q, one",x,1,false,0.5,0.002\n2,q two,y,0.25,N/A,1200,\n',
+    "long.jsonl": "\n".join(
+        json.dumps(dict(zip(["query", "agent", "outcome", "cost"], row, strict=True))) for row in ROWS
+    ),
+    "wide.jsonl": '{"prompt": "q, one", "a": true, "b-2": 0, "a|total_cost": 0.5, "b-2|total_cost": 0.002}\n'
+    '{"prompt": "q two", "a": 0.25, "a|total_cost": 1200}',
+    "exploration.jsonl": "\n".join(map(json.dumps, EXPLORATION)),
+}
+
+
+def read(tmp_path, content, name="log.csv", **settings):
+    (tmp_path / name).write_text(content, "utf-8")
+    return read_log(tmp_path / name, **settings)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_layout_gives_the_same_rows(tmp_path, name):
+    log = read(tmp_path, FILES[name], name)
+    assert log.select("query", "agent", "outcome", "cost").rows() == ROWS
+
+
+def test_parquet_keeps_modes_and_answers(tmp_path):
+    given = {
+        "query": ["q"],
+        "agent": ["a"],
+        "outcome": [True],
+        "mode": ["Code"],
+        "answer": [42],
+        "other": [1],
+    }
+    pl.DataFrame(given).write_parquet(tmp_path / "log.parquet")
+    expected = {"query": "q", "agent": "a", "outcome": 1.0, "cost": 0.0, "mode": "code", "answer": "42"}
+    assert read_log(tmp_path / "log.parquet").to_dicts() == [expected]
+
+
+def test_costs_come_from_the_log_then_prices_then_the_agents_mean(tmp_path):
+    log = "query,agent,outcome,cost,input_tokens,output_tokens\nq,a,1,,1000,500\nq,b,1,,,\nq,c,1,4,,\nr,c,1,,,\nr,b,0,7,,"
+    assert read(tmp_path, log, prices={"a": (2, 10), "B": 3})["cost"].to_list() == pytest.approx(
+        [0.007, 3, 4, 4, 7]
+    )
+    (tmp_path / "prices.csv").write_text("Model;Input;Output\na;2,0;10\n")
+    assert read(tmp_path, log, prices=tmp_path / "prices.csv")["cost"][0] == pytest.approx(0.007)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("query,agent,outcome\nq,a,1\n\nq,b,85", "line 4: outcome is '85'"),
+        ("query,agent,outcome\nq,a,maybe", "line 2: outcome is 'maybe'"),
+        ("query,agent,outcome\nq,,1", "line 2: agent is blank"),
+        ("query,agent\nq,a", "column named one of: outcome"),
+        ("query,outcome\nq,1", "needs an agent column"),
+        ("query,a,b\nq,1,0\nr,1,oops", "line 3: b is 'oops'"),
+        ("query,agent,outcome,cost\nq,a,1,-1", "negative"),
+        ("query,agent,outcome,cost\nq,a,1,inf", "not a number"),
+        ("query;agent;outcome;cost\nq;a;1;1,234", "decimal or thousands"),
+        ("query,agent,outcome,cost\nq,a,1,2\nq,b,1,", "'b' has no cost"),
+        ("query,Query,agent,outcome\nq,r,a,1", "mean the same"),
+    ],
+)
+def test_a_bad_or_ambiguous_log_is_explained(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, content)
+
+
+def test_zeroeval_grades_are_within_a_point_of_the_published_ones(public):
+    gaps = published_gaps(public(zeroeval_log))["gap"]
+    assert len(gaps) == 51
+    assert gaps.abs().max() < 1

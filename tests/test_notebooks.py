@@ -1,0 +1,82 @@
+"""The notebooks, run as a user runs them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from labkit.lab import claims
+
+NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def run(folder, *arguments):
+    line = [Path(sys.executable).with_name("labkit"), "run", *arguments, "--out", folder]
+    result = subprocess.run(line, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result
+
+
+@each_notebook
+def test_the_smoke_scale_runs_live_with_the_exercises_solutions(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    solutions = re.findall(r"```python\n(.*?)```", notebook.cells[-1].source, re.DOTALL)
+    assert len(solutions) == 3
+    notebook.cells += map(nbformat.v4.new_code_cell, solutions)
+    nbformat.write(notebook, tmp_path / path.name)
+    run(tmp_path, tmp_path / path.name, "--scale", "smoke")
+    assert set(json.loads((tmp_path / path.stem / "run.json").read_text())["sources"]) == {"live"}
+    assert {row["verdict"] for row in claims.ledger([tmp_path])} == {"not run"}
+
+
+@each_notebook
+def test_the_committed_notebook_shows_its_outputs_and_nothing_of_the_machine(path):
+    notebook = nbformat.read(path, 4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert all(cell.execution_count for cell in code)
+    assert not [o for cell in code for o in cell.outputs if o.output_type == "error" or o.get("name") == "stderr"]
+    assert set(notebook.metadata) == {"kernelspec", "language_info"}
+
+
+def test_recordings_alone_reproduce_the_committed_ledger(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("PATH", str(tmp_path))  # no bubblewrap
+    monkeypatch.delenv("LABKIT_ALLOW_UNSANDBOXED")
+    run(tmp_path, "--replay-only")
+    compared = 0
+    for again, committed in zip(claims.ledger([tmp_path]), claims.ledger(), strict=True):
+        if again["evidence"] == "public-logs" and "LABKIT_OFFLINE" in again["note"]:
+            assert again["verdict"] == "not run"
+        elif committed["estimate"] is not None:
+            assert again["verdict"] == committed["verdict"]
+            assert committed["low"] <= again["estimate"] <= committed["high"]
+            compared += 1
+    assert compared
+
+
+@pytest.mark.slow
+def test_without_public_data_only_the_claims_that_need_it_are_not_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("LABKIT_DATA", str(tmp_path / "empty"))
+    run(tmp_path, "01", "--replay-only")
+    outcomes = {(row["evidence"], row["verdict"] == "not run") for row in claims.ledger([tmp_path]) if row["scale"]}
+    assert outcomes == {("public-logs", True), ("pretrained", False)}
+
+
+@pytest.mark.slow
+@each_notebook
+def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, small_model, public):
+    from labkit.tasks import public_tasks
+
+    short = {"substitute": small_model, "test_tasks": 1, "survey_tasks": 1}
+    if path.stem != "00_tour":
+        public(public_tasks, "gsm8k")
+        short = {"substitute": small_model, "test_tasks": 1, "train_tasks": 1, "splits": 2, "sizes": [16, 100]}
+        short |= {"answer_tokens": 8, "code_tokens": 16}
+    run(tmp_path, path, "--scale", "gpu", *(word for name, value in short.items() for word in ("-p", name, str(value))))
+    assert "model calls and" in (tmp_path / path.stem / path.name).read_text()
+    assert json.loads((tmp_path / path.stem / "run.json").read_text())["sources"]["live"] > 0
