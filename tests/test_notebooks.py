@@ -19,6 +19,7 @@ def run(folder, *arguments):
     line = [Path(sys.executable).with_name("labkit"), "run", *arguments, "--out", folder]
     result = subprocess.run(line, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
+    assert "unknown parameter" not in result.stderr
     return result
 
 

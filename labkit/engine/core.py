@@ -74,6 +74,7 @@ class Engine:
             else {"device": device, "memory_share": memory_share}
         )
         self._weights = self.model if base_url else _identify(self.model)
+        self._expects_recordings = isinstance(cache, Cache) and cache.mode == "replay"
         self._loaded: Backend | None = None
 
     def generate(
@@ -145,7 +146,7 @@ class Engine:
             key, first = next(iter(missing.items()))
             asked = f"request {key} to {self.model}, which ends {first.messages[-1]['content'][-200:]!r}"
             self.cache.allow_live(asked)
-            if self.cache.mode == "replay" and not self._loaded:
+            if self._expects_recordings and not self._loaded:
                 log.warning("Not recorded or cached, so %s runs live, from %s", self.role, asked)
         backend = self._load()
         # Sorting puts prompts with a shared prefix, and the samples of one prompt, in the same batch.

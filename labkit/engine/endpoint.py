@@ -42,7 +42,7 @@ class EndpointBackend:
         self._key = os.environ.get(api_key_env, "").strip() if api_key_env else ""
         if api_key_env and not self._key:
             raise ValueError(f"The environment variable that api_key_env names for {model} is not set.")
-        self.model, self.options, self.concurrency = model, options, concurrency
+        self.model, self.options, self.concurrency, self.retries = model, options, concurrency, retries
         self.batch_size = 4 * concurrency
         self._refused: set[str] = set()
         self._client = openai.OpenAI(
@@ -55,7 +55,11 @@ class EndpointBackend:
 
     def complete(self, requests: Sequence[Request]) -> list[Reply]:
         with ThreadPoolExecutor(self.concurrency) as pool:
-            return list(pool.map(self._complete_one, requests))
+            replies = list(pool.map(self._complete_one, requests))
+        # A server that a whole batch could not reach is down: until it answers, do not wait to retry.
+        down = all(reply.error.startswith("APIConnectionError") for reply in replies)
+        self._client.max_retries = 0 if down and len(replies) == self.batch_size else self.retries
+        return replies
 
     def close(self) -> None:
         self._client.close()

@@ -74,7 +74,7 @@ class LocalBackend:
     def _prepare(self, request: Request) -> Sample | Reply:
         tokenizer = self._loaded.tokenizer
         try:
-            prompt = self._encode(self._render(request))
+            prompt = self._encode(text := self._render(request))
         except (TemplateError, TypeError, ValueError) as error:
             return failure(f"The chat template or tokenizer refused the prompt: {error}")
         choices = {tuple(self._encode(choice)): choice for choice in request.choices}
@@ -84,7 +84,8 @@ class LocalBackend:
             return failure(f"The prompt has {len(prompt)} tokens; the model's context holds {self._context}.")
         # Special tokens stay in the text only where they mark reasoning.
         decode = partial(tokenizer.decode, skip_special_tokens="</think>" not in tokenizer.all_special_tokens)
-        return Sample(request, prompt, limit, choices, self._end_tokens, decode)
+        opening = "<think>" if text.rstrip().endswith("<think>") else ""
+        return Sample(request, prompt, limit, choices, self._end_tokens, lambda ids: opening + decode(ids))
 
     def _render(self, request: Request) -> str:
         tokenizer = self._loaded.tokenizer

@@ -53,6 +53,8 @@ def execute(path: Path, values: Mapping[str, Any], out: Path) -> str | None:
 
     result = out / path.stem / path.name
     result.parent.mkdir(parents=True, exist_ok=True)
+    for stale in ("run.json", "claims.json"):
+        (result.parent / stale).unlink(missing_ok=True)
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, whatever else is registered
     # papermill fills in {fields} in a path.
     source, target = (str(p).replace("{", "{{").replace("}", "}}") for p in (path, result))

@@ -17,13 +17,24 @@ from pydantic import TypeAdapter, ValidationError
 from labkit.engine.core import check_url
 
 SCALES = ("smoke", "cpu", "gpu")
-_TYPES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict)}
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, object)}
 
 
 def declared(cell: str) -> dict[str, str]:
-    """The annotation of each parameter in a cell's source."""
-    assignments = [node for node in _statements(cell) if isinstance(node, ast.AnnAssign)]
-    return {ast.unparse(node.target): ast.unparse(node.annotation) for node in assignments}
+    """The type of each parameter in a cell's source.
+
+    papermill cannot read `|`, so a union is written "str or dict", and a default of None allows None.
+    """
+    types = {}
+    for node in _statements(cell):
+        if isinstance(node, ast.AnnAssign) and node.value:
+            optional = " | None" if ast.unparse(node.value) == "None" else ""
+            types[ast.unparse(node.target)] = (
+                ast.unparse(node.annotation).strip("'").replace(" or ", " | ") + optional
+            )
+        elif isinstance(node, ast.Assign):
+            types[ast.unparse(node.targets[0])] = "object"
+    return types
 
 
 def check(values: Mapping[str, Any], annotations: Mapping[str, str]) -> dict[str, Any]:
@@ -44,14 +55,14 @@ def check(values: Mapping[str, Any], annotations: Mapping[str, str]) -> dict[str
 def from_kernel(namespace: Mapping[str, Any]) -> dict[str, Any]:
     """The checked parameters of the running notebook, found through IPython's history of cells."""
     cells = namespace.get("In", [])
-    start = max((index for index, cell in enumerate(cells) if "scale" in declared(cell)), default=None)
+    start = max(
+        (index for index, cell in enumerate(cells) if declared(cell).get("scale") == "str"), default=None
+    )
     if start is None:
         raise ValueError("Run the parameters cell first. It must declare `scale: str`.")
     annotations = declared(cells[start])
     injected = [cell for cell in cells[start + 1 : start + 2] if cell.startswith("# Parameters")]
-    given = [
-        ast.unparse(n.targets[0]) for cell in injected for n in _statements(cell) if isinstance(n, ast.Assign)
-    ]
+    given = declared("".join(injected))
     return check({name: namespace.get(name) for name in [*annotations, *given]}, annotations)
 
 
@@ -88,7 +99,7 @@ def _convert(name: str, value: Any, annotation: str) -> Any:
             type(value) in (int, float) and kinds[0] == "str"
         ):  # papermill reads a folder named 2024 as a number
             value = str(value)
-        if not isinstance(value, bool) or "bool" in kinds:
+        if not isinstance(value, bool) or {"bool", "object"} & set(kinds):
             value = adapter.validate_python(value)
             if type(value) not in (int, float) or 0 <= value < math.inf:
                 return value

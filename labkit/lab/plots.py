@@ -1,10 +1,11 @@
 """One look for every figure and table, and the few kinds of figure that the notebooks share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import polars as pl
 import seaborn as sns
 from matplotlib import pyplot as plt
+from matplotlib import ticker
 from matplotlib.axes import Axes
 
 from labkit.lab.stats import Interval
@@ -20,7 +21,6 @@ def use_theme() -> None:
         tbl_rows=24,
         tbl_cols=12,
         fmt_str_lengths=90,
-        float_precision=3,
         tbl_hide_dataframe_shape=True,
         tbl_hide_column_data_types=True,
     )
@@ -44,6 +44,14 @@ def curve(ax: Axes, points: Mapping[float, Interval], label: str, **style: objec
     ax.fill_between(
         xs, [y.low for y in ys], [y.high for y in ys], color=line.get_color(), alpha=0.12, linewidth=0
     )
+
+
+def log_x(ax: Axes, label: str, ticks: Sequence[float] = ()) -> None:
+    """A logarithmic x axis in plain numbers."""
+    ax.set(xscale="log", xlabel=label)
+    ax.xaxis.set_major_locator(ticker.FixedLocator(ticks) if ticks else ticker.LogLocator(subs=(1, 3)))
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(ticker.NullFormatter())
 
 
 def heat_map(frame: pl.DataFrame, rows: str, columns: str, value: str, label: str) -> Axes:

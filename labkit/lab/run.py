@@ -51,7 +51,7 @@ class Run:
             chosen.get("cache"),
             mode=chosen.get("mode") or ("live" if chosen["scale"] == "smoke" else "replay"),
         )
-        self.budget = Budget(**{cap: chosen.get(f"max_{cap}") for cap in ("calls", "tokens", "dollars")})
+        self.budget = Budget(**{cap: chosen.get(f"budget_{cap}") for cap in ("calls", "tokens", "dollars")})
         self.rows: dict[tuple[str, ...], claims.Row] = {}
         for stale in [*self.folder.glob("records/*.parquet"), *self.folder.glob("figures/*.png")]:
             stale.unlink()

@@ -98,7 +98,7 @@ def _wide(table: Table) -> pl.DataFrame:
     frames = []
     for columns in agents.values():
         if not (agent := columns.pop("agent", "")) or not _holds_outcomes(table, columns["outcome"]):
-            log.warning("%s: ignoring %s, where there are no outcomes.", table.source, list(columns.values()))
+            log.warning("%s: ignoring %s, where nothing is true, false or from 0 to 1.", table.source, list(columns.values()))
             continue
         _outcomes(table, columns["outcome"])  # so that an error names the user's own column
         shared = [name for name in ("query", "mode") if name in table.frame.columns]
@@ -119,7 +119,7 @@ def _holds_outcomes(table: Table, column: str) -> bool:
     if table.frame[column].dtype.is_nested():
         return False
     text = table.text(column).str.to_lowercase()
-    fits = text.is_in(list(_OUTCOMES)) | text.str.contains(r"^[\d.,]+ ?%?$")
+    fits = text.is_in(list(_OUTCOMES)) | text.str.contains(r"^(?:[01]|[01]?[.,]\d+|[\d.,]+ ?%)$")
     # One value that fits is enough, so that a typing error is reported; but a lone letter may be chance.
     return fits.any() and (fits.all() or (fits & ~text.is_in(list("tfyn"))).any())
 

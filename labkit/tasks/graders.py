@@ -34,7 +34,12 @@ def final_answer(reply: str) -> str | None:
         return tagged[-1].strip()
     if markers := list(_MARKER.finditer(reply)):
         rest = re.sub(r"^(?:[\s*:]|\\\[|\$\$)+", "", reply[markers[-1].end() :])
-        return re.split(r"\n|(?<=\w\w)(?<![SM]t|[DMJ]r)(?<!Mrs)\.\s+(?=[A-Z])|(?<=\d)\.\s", rest, maxsplit=1)[0].strip() or None
+        return (
+            re.split(r"\n|(?<=\w\w)(?<![SM]t|[DMJ]r)(?<!Mrs)\.\s+(?=[A-Z])|(?<=\d)\.\s", rest, maxsplit=1)[
+                0
+            ].strip()
+            or None
+        )
     return None
 
 

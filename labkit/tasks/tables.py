@@ -56,6 +56,10 @@ class Table:
 
     def numbers(self, column: str, words: Mapping[str, float] | None = None) -> pl.Series:
         """Numbers with either decimal mark, currency signs or percent signs. Blanks and NA are nulls."""
+        if self.frame[column].dtype.is_numeric():
+            values = self.frame[column].cast(pl.Float64).fill_nan(None)
+            self.refuse(values.is_infinite(), column, "which is not a number")
+            return values
         text = self.text(column).str.to_lowercase().str.replace_all(r"[\s$€£'’]|usd|eur", "")
         text = text.replace(dict.fromkeys(["na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—", ""]))
         text = text.str.replace("−", "-").replace({word: str(v) for word, v in (words or {}).items()})

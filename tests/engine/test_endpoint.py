@@ -146,3 +146,15 @@ def test_a_real_server_agrees_with_the_in_process_back_end(small_model, tmp_path
             assert len({reply.text for reply in group}) > 1
         finally:
             process.terminate()
+
+
+def test_retries_stop_while_a_server_is_down_and_return_with_it(server):
+    def hang_up(_):
+        raise ConnectionAbortedError
+
+    server.respond, server.handle_error = hang_up, lambda *_: None
+    engine = Engine("m", base_url=server.url, concurrency=1, retries=1)
+    assert {reply.status for [reply] in engine.generate(list("abcdefghijkl"))} == {"error"}
+    assert len(server.requests) == 4 * 2 + 8
+    server.respond = lambda _: (503, {}, {"retry-after-ms": 1}) if len(server.requests) == 18 else "up"
+    assert [engine.generate([prompt])[0][0].text for prompt in "ab"] == ["up", "up"]

@@ -22,7 +22,7 @@ run.finish()
 
 @pytest.fixture
 def notebook(tmp_path):
-    declared = 'scale: str = "cpu"\nsize: int | None = None\nmode: str | None = None\nout: str | None = None'
+    declared = 'scale: str = "cpu"\nsize: int = None\nmode: str = None\nout: str = None'
     cells = [new_code_cell(declared, metadata={"tags": ["parameters"]}), new_code_cell(MEASURE)]
     kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
     nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernel}), path := tmp_path / "07_mine.ipynb")

@@ -5,11 +5,11 @@ from labkit.lab import parameters
 SCHEMA = parameters.declared("""
 scale: str = "cpu"
 seed: int = 0
-rate: float | None = None
+rate: float = None
 fast: bool = False
-sizes: list[int] | None = None
-model: str | dict | None = None
-out: str | None = None
+sizes: list[int] = None
+model: "str or dict" = None
+out: str = None
 """)
 
 

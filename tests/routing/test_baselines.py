@@ -1,5 +1,5 @@
 from dataclasses import replace
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 import pytest
@@ -95,3 +95,18 @@ def test_a_handbook_lets_voting_differ_by_skill(split):
     assert Voting(train, Handbook.fit(train.log), prior=1).route(test, 0.01).reward(0.01) > voting(
         *split, 0.01
     ).reward(0.01)
+
+
+@pytest.mark.parametrize("budget", [0.6, 1.2, 1.6, 9.0])
+def test_voting_within_a_budget_equals_trying_every_plan(budget):
+    rng = np.random.default_rng(0)
+    answers = (rng.random((200, 4)) > [0.6, 0.65, 0.7, 0.8]) * rng.integers(1, 9, (200, 4))
+    costs = np.tile([0.3, 0.4, 0.7, 1.5], (200, 1))
+    table = Outcomes(np.arange(200), ["q"] * 200, list("abcd"), (answers == 0) * 1.0, costs, answers)
+    plans = [(table.score[:, a].mean(), costs[0, a]) for a in range(4)]
+    for a, b, c in permutations(range(4), 3):
+        differ = answers[:, a] != answers[:, b]
+        plans.append((np.where(differ, table.score[:, c], table.score[:, a]).mean(), costs[0] @ np.bincount([a, b, c], [1, 1, differ.mean()], 4)))
+    routed = Voting(table).route_within(table, budget)
+    assert routed.cost.mean() <= budget
+    assert routed.score.mean() == pytest.approx(max(score for score, cost in plans if cost <= budget))

@@ -1,0 +1,31 @@
+"""Files written in each format version keep opening. A new version adds a folder; none is rewritten."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from labkit import Engine, Handbook, run_python
+from labkit.engine import Cache, Reply
+from labkit.lab import claims
+
+V1 = Path(__file__).parent / "v1"
+
+
+@pytest.mark.parametrize("name", ["cache.sqlite", "recording.parquet"])
+def test_stored_replies_and_executions_are_found_by_the_same_requests(name, tmp_path):
+    shutil.copy(V1 / name, tmp_path)
+    cache = Cache(tmp_path, mode="replay-only", recordings=tmp_path)
+    [[reply]] = Engine("m", cache=cache).generate(["hello"], temperature=0.5, max_tokens=8, seed=1, stop="\n")
+    assert reply == Reply("hi", "hm", "truncated", 3, 2, [5, 6], [-0.5, -1.0], cached=True)
+    assert run_python("print(1)", cache=cache).stdout == "1\n"
+
+
+def test_a_handbook():
+    handbook = Handbook.load(V1 / "handbook.json")
+    assert handbook.explain("add three")[1].select("agent", "competence").rows() == [("a", 0.75), ("b", 0.25)]
+
+
+def test_a_runs_claims():
+    row = claims.ledger([V1])[0]
+    assert (row["id"], row["estimate"], row["verdict"]) == ("SO-1", 2, "supported")
