@@ -27,7 +27,9 @@ def test_install_then_init_then_run(root, tmp_path, source, monkeypatch):
     venv.create(prefix := tmp_path / "env", with_pip=True)
     call(prefix / "bin/pip", "install", "--no-deps", requirement, cwd=tmp_path)
     (next(prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    assert str(prefix) in call(prefix / "bin/python", "-c", "import labkit; print(labkit.__file__)", cwd=tmp_path)
+    assert str(prefix) in call(
+        prefix / "bin/python", "-c", "import labkit; print(labkit.__file__)", cwd=tmp_path
+    )
     monkeypatch.setenv("LABKIT_DATA", str(tmp_path / "none"))
     call(prefix / "bin/labkit", "init", "lab", cwd=tmp_path)
     assert "SO-6" in call(prefix / "bin/labkit", "run", "--replay-only", cwd=tmp_path / "lab")

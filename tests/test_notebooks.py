@@ -40,7 +40,9 @@ def test_the_committed_notebook_shows_its_outputs_and_nothing_of_the_machine(pat
     notebook = nbformat.read(path, 4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert all(cell.execution_count for cell in code)
-    assert not [o for cell in code for o in cell.outputs if o.output_type == "error" or o.get("name") == "stderr"]
+    assert not [
+        o for cell in code for o in cell.outputs if o.output_type == "error" or o.get("name") == "stderr"
+    ]
     assert set(notebook.metadata) == {"kernelspec", "language_info"}
 
 
@@ -64,7 +66,9 @@ def test_recordings_alone_reproduce_the_committed_ledger(tmp_path, monkeypatch):
 def test_without_public_data_only_the_claims_that_need_it_are_not_run(tmp_path, monkeypatch):
     monkeypatch.setenv("LABKIT_DATA", str(tmp_path / "empty"))
     run(tmp_path, "01", "--replay-only")
-    outcomes = {(row["evidence"], row["verdict"] == "not run") for row in claims.ledger([tmp_path]) if row["scale"]}
+    outcomes = {
+        (row["evidence"], row["verdict"] == "not run") for row in claims.ledger([tmp_path]) if row["scale"]
+    }
     assert outcomes == {("public-logs", True), ("pretrained", False)}
 
 
@@ -76,8 +80,20 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, sma
     short = {"substitute": small_model, "test_tasks": 1, "survey_tasks": 1}
     if path.stem != "00_tour":
         public(public_tasks, "gsm8k")
-        short = {"substitute": small_model, "test_tasks": 1, "train_tasks": 1, "splits": 2, "sizes": [16, 100]}
+        short = {
+            "substitute": small_model,
+            "test_tasks": 1,
+            "train_tasks": 1,
+            "splits": 2,
+            "sizes": [16, 100],
+        }
         short |= {"answer_tokens": 8, "code_tokens": 16}
-    run(tmp_path, path, "--scale", "gpu", *(word for name, value in short.items() for word in ("-p", name, str(value))))
+    run(
+        tmp_path,
+        path,
+        "--scale",
+        "gpu",
+        *(word for name, value in short.items() for word in ("-p", name, str(value))),
+    )
     assert "model calls and" in (tmp_path / path.stem / path.name).read_text()
     assert json.loads((tmp_path / path.stem / "run.json").read_text())["sources"]["live"] > 0

@@ -82,7 +82,11 @@ class EndpointBackend:
                     messages=request.messages,  # type: ignore[arg-type]
                     extra_body=body,
                 ).text
-            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            except (
+                openai.BadRequestError,
+                openai.PermissionDeniedError,
+                openai.UnprocessableEntityError,
+            ) as error:
                 refused = _refused_fields(str(error)) & body.keys() - self.options.keys()
                 if not refused:
                     raise
@@ -124,7 +128,7 @@ def _read_reply(body: dict[str, Any], request: Request) -> Reply:
         return failure(f"The server reported: {body['error']!s:.500}")
     choice, usage = body["choices"][0], body.get("usage") or {}
     message, finish = choice["message"], choice.get("finish_reason")
-    if finish in ("content_filter", "error", "abort"):
+    if finish in ("content_filter", "error", "abort") or not (finish or message.get("content")):
         return failure(f"The server ended the reply: {finish}")
     content = message.get("content") or message.get("refusal") or ""
     thought, answer = split_reasoning(content)
@@ -143,16 +147,20 @@ def _read_reply(body: dict[str, Any], request: Request) -> Reply:
 
 
 def _match_choice(reply: Reply, choices: Sequence[str]) -> Reply:
-    """Read the choice from JSON or, where the server ignored the schema, from text that names just one."""
+    """Read the choice from JSON or, where the server ignored the schema, from text that opens with one."""
     if reply.status == "error":
         return reply
     try:
         text = str(json.loads(reply.text)["choice"])
     except (ValueError, LookupError, TypeError):
         text = reply.text.strip()
-    named = [c for c in choices if re.search(rf"(?<!\w){re.escape(c.strip())}(?!\w)", text, re.IGNORECASE)]
-    named = [text] if text in choices else [c for c in named if not any(c != d and c in d for d in named)]
-    if len(named) == 1:
-        return replace(reply, text=named[0], status="ok")
+    opening = text.strip("\"'*`( \n")
+    named = [
+        c
+        for c in choices
+        if re.match(rf"{re.escape(c.strip())}(?:[.,:;!)\"'*`\n]|$)", opening, re.IGNORECASE)
+    ]
+    if text in choices or named:
+        return replace(reply, text=text if text in choices else max(named, key=len), status="ok")
     reason = f"The server did not keep to the choices, and wrote {reply.text!r:.100}"
     return replace(reply, text="", status="error", error=reason)

@@ -1,6 +1,7 @@
 """The plain batched path, for models with recurrent or sliding-window layers, which cannot be packed."""
 
 from collections.abc import Sequence
+from inspect import signature
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ class PaddedDecoder:
 
     def __init__(self, model: Any) -> None:
         self.model = model
+        # transformers renamed this argument, and the output of the same name, within version 5.
+        self._cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
     def start(self, prompts: Sequence[list[int]], steps: int) -> Tensor:
         width = max(map(len, prompts))
@@ -37,11 +40,11 @@ class PaddedDecoder:
             tokens_bt,
             attention_mask=self.mask_bt,
             position_ids=positions_bt,
-            past_key_values=self.cache,
             use_cache=True,
             logits_to_keep=1,
+            **{self._cache_name: self.cache},
         )
-        self.cache = output.past_key_values
+        self.cache = output[self._cache_name]
         return output.logits[self.running, -1]
 
     def _tensor(self, values: list[Any]) -> Tensor:

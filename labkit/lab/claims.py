@@ -91,7 +91,10 @@ def ledger(folders: Sequence[StrPath] = ()) -> list[Row]:
 def format_table(rows: Sequence[Row]) -> str:
     lines = [("claim", "verdict", "estimate [95% interval]", "evidence", "what was measured")]
     for row in rows:
-        numbers = "" if row["low"] is None else "{estimate:+.2f} [{low:+.2f}, {high:+.2f}]".format(**row)
+        shown = [
+            "unbounded" if row[name] is None else f"{row[name]:+.2f}" for name in ("estimate", "low", "high")
+        ]
+        numbers = "" if row["estimate"] is None else "{} [{}, {}]".format(*shown)
         about = row["note"].partition(": ")[0].partition(". ")[0] or row["statement"]
         lines.append((row["id"], row["verdict"], numbers, row["evidence"] or "", about))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -33,7 +33,10 @@ def shrink(successes: np.ndarray, trials: np.ndarray, tree: Tree) -> np.ndarray:
         prior = expit(logit(above) + logit(observed) - logit(expected)).clip(1e-6, 1 - 1e-6)
         alpha, beta = _STRENGTHS * prior, _STRENGTHS * (1 - prior)
         likelihood = (betaln(alpha + won, beta + (tried - won).clip(0)) - betaln(alpha, beta)).sum((1, 2))
-        estimate[children] = np.tensordot(softmax(likelihood), (alpha + won) / (_STRENGTHS + tried), 1)
+        shrunk = np.tensordot(softmax(likelihood), (alpha + won) / (_STRENGTHS + tried), 1)
+        # Success elsewhere must not outrank agents that were really tried here.
+        untried = (tried < 0.5) & (tried.max(1, keepdims=True) >= 2)
+        estimate[children] = np.where(untried, shrunk.clip(max=0.5), shrunk)
     return estimate
 
 

@@ -12,7 +12,7 @@ from labkit.engine.requests import check_size
 from labkit.paths import StrPath, read_document, write_document
 from labkit.routing.competence import best, laplace, mean_costs, shrink
 from labkit.routing.evidence import Evidence, modes_of, within_mode
-from labkit.routing.logs import read_log
+from labkit.routing.logs import one_spelling, read_log
 from labkit.routing.skills import DEFAULT_MODE, Recognise, Skill, families, recognise_by_words
 
 FORMAT_VERSION = 1
@@ -90,11 +90,19 @@ class Handbook:
     def update(self, log: pl.DataFrame | StrPath, *, half_life: float | None = None) -> Self:
         """Count more rows, oldest first, without relearning the skills. New agents and modes may appear.
 
-        With `half_life`, a row counts half as much once its agent has that many newer ones.
+        With `half_life`, a row counts half as much once its agent has that many newer ones. If the rows
+        have no costs, known agents keep their mean cost.
         """
         if half_life is not None and not half_life > 0:
             raise ValueError(f"half_life must be above 0, not {half_life}.")
         log = read_log(log)
+        log = log.with_columns(one_spelling(log["agent"], self.agents))
+        if self.counts[2].any() and not log["cost"].sum():
+            roots = self.counts[:, [skill.parent is None for skill in self.skills]].sum(1)
+            known = dict(zip(self.agents, roots[2] / roots[1].clip(1e-300), strict=True))
+            log = log.with_columns(
+                cost=pl.col("agent").replace_strict(known, default=0.0, return_dtype=pl.Float64)
+            )
         new_modes = sorted(set(modes_of(log).unique()) - set(self.modes))
         if clash := {skill.name for skill in self.skills}.intersection(new_modes):
             raise ValueError(f"The new mode {clash.pop()!r} has the name of a skill.")

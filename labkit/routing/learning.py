@@ -119,7 +119,7 @@ def refine(draft: Draft, log: pl.DataFrame, discover: Discover = discover_by_wor
 def validation_reward(draft: Draft, cost_weights: Sequence[float]) -> float:
     """Mean outcome less λ times cost, routing each quarter of the queries by the other three.
 
-    A row counts if it is the agent that routing picks, weighted by how much the query calls for its mode.
+    Each mode counts by how much the query calls for it. An agent that has no row for the query scores 0.5.
     """
     book, seen = draft.handbook, draft.evidence
     estimator: dict[str, Any] = {"shrinkage": book.shrinkage, "skill_costs": book.skill_costs}
@@ -134,10 +134,13 @@ def validation_reward(draft: Draft, cost_weights: Sequence[float]) -> float:
             weights_qs = seen.weights_qs[queries]
             share_q = weights_qs[:, [skill.mode == mode for skill in book.skills]].sum(1) + 1e-6
             for column, weight in enumerate(cost_weights):
-                counted = (rest.choose(weights_qs, weight, mode)[query_r] == seen.agent_r[rows]) * share_q[
-                    query_r
-                ]
-                reward[:, column] += counted @ (seen.outcome_r - weight * seen.cost_r)[rows], counted.sum()
+                agent_q = rest.choose(weights_qs, weight, mode)
+                picked = agent_q[query_r] == seen.agent_r[rows]
+                calls_q = np.bincount(query_r, picked)
+                earned_q = np.bincount(query_r, picked * (seen.outcome_r - weight * seen.cost_r)[rows])
+                unknown_q = 0.5 - weight * book.cost[root, agent_q]
+                reward_q = np.where(calls_q > 0, earned_q / calls_q.clip(1), unknown_q)
+                reward[:, column] += share_q @ reward_q, share_q.sum()
     return float(np.mean(reward[0] / reward[1].clip(1e-12)))
 
 

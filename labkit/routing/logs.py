@@ -16,13 +16,13 @@ log = logging.getLogger("labkit")
 Prices = Mapping[str, float | Sequence[float]]
 _AGENT = ("agent", "model", "agent_name", "model_name", "llm")
 _COLUMNS = {
-    "query": ("query", "question", "prompt", "input", "problem", "task"),
+    "query": ("query", "question", "prompt", "problem", "text", "input", "task"),
     "agent": _AGENT,
     "outcome": ("outcome", "correct", "is_correct", "success", "passed", "score", "reward", "result"),
-    "cost": ("cost", "total_cost", "cost_usd", "usd", "dollars", "price"),
+    "cost": ("cost", "total_cost", "cost_usd", "cost_per_call", "usd", "dollars", "price"),
     "mode": ("mode",),
-    "answer": ("answer", "response", "reply", "prediction", "output"),
-    "input_tokens": ("input_tokens", "prompt_tokens"),
+    "answer": ("response", "reply", "prediction", "output", "answer"),
+    "input_tokens": ("input_tokens", "prompt_tokens", "total_tokens", "tokens"),
     "output_tokens": ("output_tokens", "completion_tokens"),
 }
 _PRICE_COLUMNS = {
@@ -34,7 +34,8 @@ _PRICE_COLUMNS = {
 _OUTCOMES = dict.fromkeys(["true", "t", "yes", "y", "pass", "passed", "correct", "right", "success"], 1.0)
 _OUTCOMES |= dict.fromkeys(["false", "f", "no", "n", "fail", "failed", "incorrect", "wrong", "failure"], 0.0)
 _NOT_AN_AGENT = re.compile(
-    r"|(.*_)?id|index|idx|row|no|unnamed_\d+|split|seed|level|difficulty|label|gold|target"
+    r"|index|idx|row|no|unnamed_\d+|split|seed|level|difficulty|label|gold|target|temperature|top_p|weight"
+    r"|(is|has)_.*|(.*_)?(id|latency|time|seconds|ms|duration)|(latency|time|duration)_.*"
 )
 
 
@@ -52,20 +53,25 @@ def read_log(path: StrPath | pl.DataFrame, *, prices: Prices | StrPath | None = 
         frame = _long(table)
     else:
         frame = _wide(table)
+    unused = [name for name in table.frame.columns if re.search("cost|price", name, re.IGNORECASE)]
+    if unused and "cost" not in frame.columns:
+        log.warning("%s: %s is not read as the cost. To use it, name it 'cost'.", table.source, unused[0])
     frame = frame.drop_nulls("outcome")
     if frame.is_empty():
         raise ValueError(f"{table.source} has no outcomes.")
     frame = _fill_costs(
         frame, prices if prices is None or isinstance(prices, Mapping) else _read_prices(prices)
     )
-    return frame.select(name for name in list(_COLUMNS)[:6] if name in frame.columns)
+    return frame.select(
+        name for name in ("query", "agent", "outcome", "cost", "mode", "answer") if name in frame.columns
+    )
 
 
 def _long(table: Table) -> pl.DataFrame:
     present = table.frame.columns
     if "outcome" not in present:
         raise ValueError(f"{table.source} needs a column named one of: {', '.join(_COLUMNS['outcome'])}.")
-    columns = {"query": table.prompts("query"), "agent": table.prompts("agent")}
+    columns = {"query": table.prompts("query"), "agent": one_spelling(table.prompts("agent"))}
     columns["outcome"] = _outcomes(table, "outcome")
     columns |= {
         name: _amounts(table, name) for name in ("cost", "input_tokens", "output_tokens") if name in present
@@ -75,6 +81,13 @@ def _long(table: Table) -> pl.DataFrame:
     if "answer" in present:
         columns["answer"] = table.text("answer")
     return pl.DataFrame(columns)
+
+
+def one_spelling(agents: pl.Series, known: Sequence[str] = ()) -> pl.Series:
+    """Names that differ only in case or spacing are one agent, spelt as it first appears."""
+    first: dict[str, str] = {}
+    names = [*known, *agents.unique(maintain_order=True)]
+    return agents.replace_strict({n: first.setdefault(" ".join(n.casefold().split()), n) for n in names})
 
 
 def _wide(table: Table) -> pl.DataFrame:
@@ -98,7 +111,11 @@ def _wide(table: Table) -> pl.DataFrame:
     frames = []
     for columns in agents.values():
         if not (agent := columns.pop("agent", "")) or not _holds_outcomes(table, columns["outcome"]):
-            log.warning("%s: ignoring %s, where nothing is true, false or from 0 to 1.", table.source, list(columns.values()))
+            log.warning(
+                "%s: ignoring %s, where nothing is true, false or from 0 to 1.",
+                table.source,
+                list(columns.values()),
+            )
             continue
         _outcomes(table, columns["outcome"])  # so that an error names the user's own column
         shared = [name for name in ("query", "mode") if name in table.frame.columns]

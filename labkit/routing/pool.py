@@ -11,7 +11,7 @@ import polars as pl
 
 from labkit.engine import Call, Engine, Episode, Reply, run_episodes
 from labkit.tasks import PassageSearch, Task, answer_prompt, extract_code, final_answer, run_python
-from labkit.tasks.graders import normalise
+from labkit.tasks.answers import normalise
 from labkit.tasks.prompting import chat
 from labkit.tasks.rollouts import judge
 

@@ -9,6 +9,7 @@ memory could still find the token.
 import ast
 import json
 import os
+import re
 import resource
 import sys
 import traceback
@@ -31,13 +32,26 @@ class RefuseWildcards(ast.NodeTransformer):
 
 
 def compile_tests(source: str) -> CodeType:
-    """Tests written in pytest's manner, as `test_` functions that nothing calls, are called at the end."""
-    tree = RefuseWildcards().visit(ast.parse(source, "<tests>"))
+    """Tests in pytest's or unittest's manner, which nothing would call, are called at the end."""
+    tree = RefuseWildcards().visit(ast.parse(re.sub(r"\bunittest\.main\(.*\)", "pass", source), "<tests>"))
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
-    tree.body += ast.parse(
-        "\n".join(f"{f}()" for f in defined if f.startswith("test") and f not in used)
-    ).body
+    calls = []
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used:
+            calls.append(f"{node.name}()")
+        elif isinstance(node, ast.ClassDef):
+            methods = [
+                m.name for m in node.body if isinstance(m, ast.FunctionDef) and m.name.startswith("test")
+            ]
+            if any("TestCase" in ast.unparse(base) for base in node.bases):
+                calls += [f"__import__('unittest').TestSuite([{node.name}({m!r})]).debug()" for m in methods]
+            elif node.name.startswith("Test"):
+                calls += [f"{node.name}().{method}()" for method in methods]
+    inert = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
+    if tree.body and not calls and all(isinstance(node, inert) for node in tree.body):
+        raise ValueError("The tests only make definitions, so they check nothing. Call them.")
+    tree.body += ast.parse("\n".join(calls)).body
+    tree.body.insert(0, ast.parse("__name__ = '__main__'").body[0])
     return compile(ast.fix_missing_locations(tree), "<tests>", "exec")
 
 
@@ -62,7 +76,9 @@ def main() -> None:
     proof = job["proof"]
     os.write(proof, b"started ")
     sys.addaudithook(globals().pop("refuse_spying"))
-    sys.modules["__main__"] = module = ModuleType("__main__")
+    # Code under test is a module, so its `if __name__ == "__main__"` block does not run.
+    module = ModuleType("solution" if job["tests"] else "__main__")
+    sys.modules["__main__"] = sys.modules["solution"] = module
     try:
         # One expression, so that all it needs is on the stack before the code starts.
         os.write(

@@ -104,7 +104,8 @@ def read_table(source: StrPath | pl.DataFrame, spellings: Spellings) -> Table:
         if found := next((names[option] for option in options if option in names), None):
             if len(twins := [c for c in table.frame.columns if simplify(c) == simplify(found)]) > 1:
                 raise ValueError(f"{table.source}: the columns {twins} mean the same. Rename one.")
-            table.frame = table.frame.rename({found: standard})
+            displaced = {standard: f"{standard} (unused)"} if standard in table.frame.columns else {}
+            table.frame = table.frame.rename(displaced | {found: standard})
     if next(iter(spellings)) not in table.frame.columns:
         raise _no_column(table.source, required, table.frame.columns)
     return table

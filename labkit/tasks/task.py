@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import polars as pl
@@ -11,13 +10,14 @@ import polars as pl
 from labkit.engine.cache import Cache
 from labkit.engine.requests import check_size, digest
 from labkit.paths import StrPath
-from labkit.tasks.graders import grade_code, grade_math, grade_short
+from labkit.tasks.graders import grade_code, grade_short
+from labkit.tasks.mathematics import grade_math
 from labkit.tasks.tables import read_table
 
 Grader = Callable[[str, str], float]
 GRADERS: dict[str, Grader] = {"math": grade_math, "short": grade_short, "code": grade_code}
 _COLUMNS = {
-    "prompt": ("prompt", "question", "query", "problem", "input", "task"),
+    "prompt": ("prompt", "question", "query", "problem", "instruction", "input", "task"),
     "answer": ("answer", "answers", "target", "ground_truth", "ground_truths", "expected", "tests", "label"),
     "id": ("id", "task_id"),
     "family": ("family", "category"),
@@ -51,9 +51,10 @@ class Task:
         return self.answer if isinstance(self.answer, tuple) else (self.answer,)
 
     def score(self, reply: str, *, cache: Cache | None = None) -> float:
-        grader = GRADERS[self.grader] if isinstance(self.grader, str) else self.grader
         if self.grader == "code":
-            grader = partial(grade_code, setup=self.meta.get("setup", ""), cache=cache)
+            tests = "\n".join(self.answers)  # a list of tests must all pass
+            return float(grade_code(reply, tests, setup=self.meta.get("setup", ""), cache=cache))
+        grader = GRADERS[self.grader] if isinstance(self.grader, str) else self.grader
         scores = [grader(reply, answer) for answer in self.answers]
         if any(score is None or math.isnan(score) or not 0 <= score <= 1 for score in scores):
             raise ValueError(f"The grader gave task {self.id} {scores}; a score runs from 0 to 1.")
@@ -64,6 +65,10 @@ def read_tasks(path: StrPath, *, grader: str | Grader = "short") -> list[Task]:
     """Tasks from CSV, TSV, JSON Lines or Parquet. Columns that labkit does not know go into `meta`."""
     table = read_table(path, _COLUMNS)
     frame = table.frame.with_columns(table.prompts("prompt"))
+    if "input" in frame.columns:  # beside an instruction, it is the rest of the prompt
+        frame = frame.with_columns(
+            pl.concat_str("prompt", table.text("input"), separator="\n\n", ignore_nulls=True)
+        )
     if "answer" not in frame.columns:
         if isinstance(grader, str):
             raise ValueError(f"{path} needs a column named one of: {', '.join(_COLUMNS['answer'])}.")
@@ -99,7 +104,7 @@ def split_tasks(
         {task.prompt: task for task in tasks}.values(), key=lambda task: digest(seed, task.prompt)
     )
     free = [task for task in ordered if not task.split]
-    share = min(train, len(free) // 2)
+    share = min(train, math.ceil(len(free) * train / max(train + test, 1)))
     training = [task for task in ordered if task.split == "train"] + free[:share]
     testing = [task for task in ordered if task.split == "test"] + free[share:]
     if not training or not testing:

@@ -42,6 +42,7 @@ def test_passing_faults_are_retried(server, status):
         (200, b"<html>gateway</html>", {}),
         (200, {"error": {"message": "rate limited"}}, {}),
         (200, {"choices": []}, {}),
+        (200, {"choices": [{"message": {"content": None}, "finish_reason": None}]}, {}),
     ],
 )
 def test_a_failure_fails_alone_and_is_never_cached(server, fault):
@@ -93,7 +94,14 @@ def test_fields_that_a_server_refuses_are_dropped(server):
 
 @pytest.mark.parametrize(
     ("written", "text"),
-    [('{"choice": "no"}', "no"), ("No.", "no"), ("I say no way", "no way"), ("yes or no", ""), ("maybe", "")],
+    [
+        ('{"choice": "no"}', "no"),
+        ("No.", "no"),
+        ("**No way**, sorry", "no way"),
+        ("It is not yes", ""),
+        ("yes or no", ""),
+        ("maybe", ""),
+    ],
 )
 def test_a_choice_is_read_or_the_reply_is_an_error(server, written, text):
     server.respond = lambda _: written

@@ -25,7 +25,9 @@ def notebook(tmp_path):
     declared = 'scale: str = "cpu"\nsize: int = None\nmode: str = None\nout: str = None'
     cells = [new_code_cell(declared, metadata={"tags": ["parameters"]}), new_code_cell(MEASURE)]
     kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
-    nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernel}), path := tmp_path / "07_mine.ipynb")
+    nbformat.write(
+        new_notebook(cells=cells, metadata={"kernelspec": kernel}), path := tmp_path / "07_mine.ipynb"
+    )
     return path
 
 
@@ -52,7 +54,10 @@ def test_a_failed_notebook_exits_with_an_error_and_keeps_its_output(command, not
 
 
 @pytest.mark.parametrize("program", ["labkit", "papermill"])
-@pytest.mark.parametrize(("name", "value", "message"), [("sise", "1", "Unknown parameter 'sise'"), ("size", "big", "'size' must be int")])
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("sise", "1", "Unknown parameter 'sise'"), ("size", "big", "'size' must be int")],
+)
 def test_a_bad_parameter_stops_the_run(command, notebook, program, name, value, message):
     start = ["run", notebook] if program == "labkit" else [notebook, "out.ipynb"]
     result = command(program, *start, "-p", name, value)
@@ -85,5 +90,7 @@ def test_init_keeps_the_users_edits(command, tmp_path):
 
 
 def test_importing_labkit_loads_no_model_library():
-    code = "import sys; from labkit import *; assert not {'torch', 'transformers', 'openai'} & set(sys.modules)"
+    code = (
+        "import sys; from labkit import *; assert not {'torch', 'transformers', 'openai'} & set(sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -32,14 +32,25 @@ def test_text_gets_its_declared_type(name, given, expected):
 
 @pytest.mark.parametrize(
     ("name", "given"),
-    [("seed", "x"), ("seed", 1.5), ("seed", True), ("seed", -1), ("rate", "nan"), ("sizes", "[a]"), ("scale", "big"), ("sede", 1)],
+    [
+        ("seed", "x"),
+        ("seed", 1.5),
+        ("seed", True),
+        ("seed", -1),
+        ("rate", "nan"),
+        ("sizes", "[a]"),
+        ("scale", "big"),
+        ("sede", 1),
+    ],
 )
 def test_an_unknown_or_ill_typed_parameter_is_named(name, given):
     with pytest.raises(ValueError, match=f"parameter '{name}'"):
         parameters.check({name: given}, SCHEMA)
 
 
-@pytest.mark.parametrize("settings", [{"api_key": "sk-1"}, {"api_key_env": "sk-1"}, {"base_url": "http://u:sk-1@127.0.0.1"}])
+@pytest.mark.parametrize(
+    "settings", [{"api_key": "sk-1"}, {"api_key_env": "sk-1"}, {"base_url": "http://u:sk-1@127.0.0.1"}]
+)
 def test_a_key_among_the_parameters_is_refused_and_not_repeated(settings):
     with pytest.raises(ValueError, match="api_key_env") as refusal:
         parameters.check({"model": {"model": "m"} | settings}, SCHEMA)

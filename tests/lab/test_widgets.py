@@ -15,7 +15,9 @@ def test_the_browser_follows_its_controls_and_shows_markup_as_text():
 
 
 def test_a_figure_is_redrawn_and_closed():
-    slider, shown = widgets.explore(lambda x: plt.subplots(figsize=(x, 1))[0], x=ipywidgets.IntSlider(1)).children
+    slider, shown = widgets.explore(
+        lambda x: plt.subplots(figsize=(x, 1))[0], x=ipywidgets.IntSlider(1)
+    ).children
     before = shown.children[0].value
     slider.value = 2
     assert shown.children[0].value != before

@@ -106,7 +106,12 @@ def test_voting_within_a_budget_equals_trying_every_plan(budget):
     plans = [(table.score[:, a].mean(), costs[0, a]) for a in range(4)]
     for a, b, c in permutations(range(4), 3):
         differ = answers[:, a] != answers[:, b]
-        plans.append((np.where(differ, table.score[:, c], table.score[:, a]).mean(), costs[0] @ np.bincount([a, b, c], [1, 1, differ.mean()], 4)))
+        plans.append(
+            (
+                np.where(differ, table.score[:, c], table.score[:, a]).mean(),
+                costs[0] @ np.bincount([a, b, c], [1, 1, differ.mean()], 4),
+            )
+        )
     routed = Voting(table).route_within(table, budget)
     assert routed.cost.mean() <= budget
     assert routed.score.mean() == pytest.approx(max(score for score, cost in plans if cost <= budget))

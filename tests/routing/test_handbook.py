@@ -166,3 +166,18 @@ def test_a_saved_handbook_loads_whole_and_a_newer_one_is_refused(specialists, tm
 def test_bad_queries_are_refused(specialists, query, weight, message):
     with pytest.raises(ValueError, match=message):
         Handbook.fit(specialists).route(query, cost_weight=weight)
+
+
+def test_an_update_with_no_costs_or_another_letter_case_leaves_prices_alone(specialists):
+    handbook = Handbook.fit(specialists)
+    handbook.update(specialists.drop("cost").with_columns(pl.col("agent").str.to_uppercase()))
+    assert handbook.agents == ["algebra", "generalist", "poetry"]
+    assert handbook.cost[0].tolist() == pytest.approx([1, 10, 1])
+
+
+def test_success_on_one_skill_does_not_win_a_skill_where_the_agent_was_never_tried(specialists):
+    on_algebra = pl.col("query").str.contains("solve|equation|polynomial|root")
+    log = specialists.filter(
+        pl.when(on_algebra).then(pl.col("agent") == "generalist").otherwise(pl.col("agent") == "poetry")
+    )
+    assert Handbook.fit(log).route_all(["solve equation", "write poem"]) == ["generalist", "poetry"]

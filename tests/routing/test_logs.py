@@ -24,7 +24,7 @@ EXPLORATION = [
 ]
 FILES = {
     "long.csv": 'query,agent,outcome,cost\n"q, one",a,1,0.5\n"q, one",b-2,0,0.002\nq two,a,0.25,1200\nq two,b-2,,\n',
-    "words.tsv": "Question\tModel\tCorrect\tCost (USD)\nq, one\ta\tTRUE\t$0.50\nq, one\tb-2\tNo\t2e-3\nq two\t a \t25%\t$1,200.00",
+    "words.tsv": "Question\tModel\tCorrect\tCost (USD)\nq, one\ta\tTRUE\t$0.50\nq, one\tb-2\tNo\t2e-3\nq two\t A \t25%\t$1,200.00",
     "german.csv": "sep=;\nMy log;;;\n\nQUERY;AGENT;OUTCOME;COST\nq, one;a;1;0,5\n;;;\nq, one;b-2;0;0,002\nq two;a;0,25;1.200,00 €\n",
     "wide.csv": 'id,query,topic,a,b-2,a_cost,cost_b-2\n1,"q, one",x,1,false,0.5,0.002\n2,q two,y,0.25,N/A,1200,\n',
     "long.jsonl": "\n".join(
@@ -95,3 +95,10 @@ def test_zeroeval_grades_are_within_a_point_of_the_published_ones(public):
     gaps = published_gaps(public(zeroeval_log))["gap"]
     assert len(gaps) == 51
     assert gaps.abs().max() < 1
+
+
+def test_other_columns_are_not_taken_for_agents_or_their_answers(tmp_path):
+    wide = read(tmp_path, "query,temperature,is_math,gpt,gpt_latency,year\nq,0.7,true,1,1.8,2024")
+    assert wide["agent"].to_list() == ["gpt"]
+    long = read(tmp_path, "task,text,answer,model,response,correct,cost_per_call\nsums,q,gold,m,said,0,2")
+    assert long.rows() == [("q", "m", 0.0, 2.0, "said")]

@@ -36,6 +36,15 @@ RIGHT = [
     ("1e3", "1000"),
     ("25%", "25"),
     ("seven", "7"),
+    ("75%", "0.75"),
+    ("The answer is 2 1/2", "2.5"),
+    ("The answer is 5 million", "5000000"),
+    ("The answer is 1/2 or 0.5", "0.5"),
+    ("The answer is 12, since 12 / 3 = 4.", "12"),
+    ("**Answer:** After 3 days, she has 18 apples.", "18"),
+    ("### Final Answer\n18 eggs in 3 days", "18"),
+    ("The answer is 60 km/h!", "60"),
+    (r"\boxed{25 \text{ cm}^2}", "25"),
     ("0.5", r"\frac{1}{2}"),
     (r"The answer is $\dfrac{1}{2}$.", "0.5"),
     (r"so we get $\frac{\sqrt{2}}{2}$", r"\frac{1}{\sqrt{2}}"),
@@ -62,6 +71,15 @@ WRONG = [
     ("1000001", "1000000"),
     ("0.33", "1/3"),
     ("1/0", "1"),
+    (r"\boxed{x+1}", "1"),
+    (r"\boxed{n/2}", "2"),
+    (r"\boxed{[2,5)}", "2"),
+    (r"\boxed{(3,4)}", "3"),
+    (r"\boxed{x > 3}", "3"),
+    (r"\boxed{x = 2, x = 3}", "3"),
+    (r"\boxed{5!}", "5"),
+    ("The answer is 5 million", "5"),
+    ("The answer is –5", "5"),
     ("9" * 10_000, "9"),
 ]
 
@@ -117,6 +135,16 @@ def test_math500_reference_solutions_grade_as_right(public):
         ("Paris or London", "Paris", False),
         ("not Paris", "Paris", False),
         ("-5", "5", False),
+        ("-$5", "$5", False),
+        (".5", "5", False),
+        ("0.50", ".5", True),
+        ("100", "10", False),
+        ("B-", "B", False),
+        ("A, B", "B", False),
+        ("x < 3", "x > 3", False),
+        (r"\boxed{\text{Paris}}", "Paris", True),
+        ("Answer: Roe vs. Wade", "Roe vs Wade", True),
+        ('{"answer": "Paris", "sure": true}', "Paris", True),
         ("1.5", "15", False),
         ("C", "C++", False),
         ("", "", False),
@@ -133,6 +161,8 @@ def test_python_values_compare_as_values():
 
 
 def test_code_is_found_among_prose_and_examples():
-    reply = "Here:\n```python\ndef f(x):\n    return x + 1\n```\nUse it so:\n```\n>>> f(1)\n```"
+    reply = (
+        "Here:\n```python\ndef f(x):\n    return x + 1\n```\nUse it so:\n```\ndef test_f():\n    f(1)\n```"
+    )
     assert grade_code(reply, "assert f(1) == 2")
     assert not grade_code(reply, "assert f(1) == 3")

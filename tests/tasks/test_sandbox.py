@@ -11,6 +11,12 @@ from labkit.tasks import SandboxUnavailable, public_tasks, sandbox
 
 contained = pytest.mark.skipif(sandbox._bubblewrap() is None, reason="bubblewrap does not work here")
 
+UNITTEST = """import unittest
+class Checks(unittest.TestCase):
+    def setUp(self): self.expected = 1
+    def test_f(self): self.assertEqual(f(), self.expected)
+unittest.main(exit=False)"""
+
 
 @pytest.fixture(params=[pytest.param("bubblewrap", marks=contained), "subprocess"])
 def either(request, monkeypatch):
@@ -30,6 +36,12 @@ def either(request, monkeypatch):
             "assert A(1) == A(1)",
             "passed",
         ),
+        ("def f(): return 1", UNITTEST, "passed"),
+        ("def f(): return 2", UNITTEST, "failed"),
+        ("def f(): return 2", "class TestF:\n    def test_f(self): assert f() == 1", "failed"),
+        ("def f(): return 2", "def check(candidate): assert candidate() == 1", "failed"),
+        ("def f(): return 2", "if __name__ == '__main__': assert f() == 1", "failed"),
+        ("def f(): return 1\nif __name__ == '__main__': input()", "assert f() == 1", "passed"),
         ("def f(:", "", "failed"),
         ("input()", "", "failed"),
         ("x = bytearray(2 * 10**9)", "", "memory"),

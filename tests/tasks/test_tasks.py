@@ -78,7 +78,7 @@ def test_a_bad_task_file_is_explained(tmp_path, content, message):
 
 def test_a_split_obeys_the_file_and_never_shares_a_prompt():
     tasks = [Task(str(i), f"q{i % 10}", "a", split="test" if i % 10 == 0 else "") for i in range(20)]
-    train, test = split_tasks(tasks, 4, 99)
+    train, test = split_tasks(tasks, 4, 6)
     assert (len(train), len(test)) == (4, 6)
     assert "q0" in {task.prompt for task in test}
     assert not {task.prompt for task in train} & {task.prompt for task in test}
@@ -175,3 +175,9 @@ def test_a_download_is_checked_kept_and_forbidden_offline(server, tmp_path, monk
     assert public_module.fetch("set/file") == tmp_path / "set" / "file"
     server.files.clear()
     assert public_module.fetch("set/file").read_bytes() == b"data"
+
+
+def test_a_list_of_tests_must_all_pass_and_an_instruction_keeps_its_input(tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"instruction": "a", "input": "b", "tests": ["assert x", "assert y"]}')
+    [task] = read_tasks(tmp_path / "t.jsonl", grader="code")
+    assert (task.prompt, task.score("x, y = 1, 0"), task.score("x = y = 1")) == ("a\n\nb", 0, 1)
