@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 import nbformat
+import papermill
 import pytest
 
-from labkit.lab import claims
+from labkit.lab import claims, parameters
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -19,7 +20,6 @@ def run(folder, *arguments):
     line = [Path(sys.executable).with_name("labkit"), "run", *arguments, "--out", folder]
     result = subprocess.run(line, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert "unknown parameter" not in result.stderr
     return result
 
 
@@ -44,6 +44,12 @@ def test_the_committed_notebook_shows_its_outputs_and_nothing_of_the_machine(pat
         o for cell in code for o in cell.outputs if o.output_type == "error" or o.get("name") == "stderr"
     ]
     assert set(notebook.metadata) == {"kernelspec", "language_info"}
+
+
+@each_notebook
+def test_papermill_sees_every_parameter(path):
+    first = next(cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    assert papermill.inspect_notebook(path).keys() == parameters.declared(first.source).keys()
 
 
 def test_recordings_alone_reproduce_the_committed_ledger(tmp_path, monkeypatch):

@@ -20,8 +20,8 @@ from labkit.engine.requests import Reply, Request, failure
 from labkit.engine.sampling import Sample, advance
 
 # Memory for stored prefixes, and as much again for the batch being decoded.
-_CPU_BYTES = 700_000_000
-_CPU_TOKENS = 8192
+_CPU_BYTES = 600_000_000
+_CPU_TOKENS = 4096
 
 
 @dataclass

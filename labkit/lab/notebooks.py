@@ -1,5 +1,6 @@
 """Find notebooks, execute them with papermill, and refresh the committed copies."""
 
+import logging
 import os
 import shutil
 import sys
@@ -56,6 +57,7 @@ def execute(path: Path, values: Mapping[str, Any], out: Path) -> str | None:
     for stale in ("run.json", "claims.json"):
         (result.parent / stale).unlink(missing_ok=True)
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, whatever else is registered
+    logging.getLogger("papermill").setLevel(logging.ERROR)  # it would repeat all that the kernel prints
     # papermill fills in {fields} in a path.
     source, target = (str(p).replace("{", "{{").replace("}", "}}") for p in (path, result))
     try:

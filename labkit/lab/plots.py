@@ -61,7 +61,7 @@ def heat_map(frame: pl.DataFrame, rows: str, columns: str, value: str, label: st
     _, ax = plt.subplots(
         figsize=(min(12, 4.5 + 0.5 * len(names)), 1.2 + 0.05 * max(map(len, names)) + 0.3 * len(grid))
     )
-    ticks = {"xticklabels": names, "yticklabels": [f"{name!s:.44}" for name in grid[rows]]}
+    ticks = {"xticklabels": names, "yticklabels": [f"{name!s:.56}" for name in grid[rows]]}
     sns.heatmap(
         cells,
         vmin=0,

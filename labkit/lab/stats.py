@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
 
 import numpy as np
 import polars as pl
@@ -83,13 +85,18 @@ def _bootstrap(cells: pl.DataFrame) -> Interval:
     estimate = float(value_ts.sum() / seen_ts.sum())
     if tasks < 2:
         return Interval(estimate, -np.inf, np.inf, tasks, seeds)
-    rng = np.random.default_rng(0)
-    means = []
-    for _ in range(_RESAMPLES):
-        on_tasks, on_seeds = (
-            np.bincount(rng.integers(size, size=size), minlength=size) for size in (tasks, seeds)
-        )
-        if weight := on_tasks @ seen_ts @ on_seeds:
-            means.append(on_tasks @ value_ts @ on_seeds / weight)
-    low, high = np.quantile(means, [0.025, 0.975])
+    on_tasks_rt, on_seeds_rs = _resamples(tasks, seeds)
+    total_r, weight_r = ((on_tasks_rt @ cells_ts * on_seeds_rs).sum(1) for cells_ts in (value_ts, seen_ts))
+    low, high = np.quantile(total_r[weight_r > 0] / weight_r[weight_r > 0], [0.025, 0.975])
     return Interval(estimate, float(low), float(high), tasks, seeds)
+
+
+@lru_cache(maxsize=2)
+def _resamples(tasks: int, seeds: int) -> tuple[np.ndarray, np.ndarray]:
+    """How often each resample draws each task, and each seed."""
+    rng = np.random.default_rng(0)
+    drawn = np.empty((_RESAMPLES, tasks)), np.empty((_RESAMPLES, seeds))
+    for row, counts in product(range(_RESAMPLES), drawn):
+        size = counts.shape[1]
+        counts[row] = np.bincount(rng.integers(size, size=size), minlength=size)
+    return drawn

@@ -40,13 +40,13 @@ def nearest_neighbours(
     train: Outcomes, test: Outcomes, cost_weight: float, *, k: int | None = None
 ) -> Routed:
     """The agent with the best reward on the `k` most similar training queries: a quarter, or at least 30."""
-    near = _neighbours(train, test, k or max(30, len(train) // 4))
-    return test.call(best(near @ train.reward(cost_weight), near @ train.cost))
+    score, cost = _neighbours(train, test, k or max(30, len(train) // 4))
+    return test.call(best(score - cost_weight * cost, cost))
 
 
 def voting(train: Outcomes, test: Outcomes, cost_weight: float) -> Routed:
     """Ask two agents, and a third only if they disagree: the same three for every query."""
-    return Voting(train).route(test, cost_weight)
+    return _plain_voting(train).route(test, cost_weight)
 
 
 def cascade(train: Outcomes, test: Outcomes, cost_weight: float, *, k: int = 50) -> Routed:
@@ -54,26 +54,29 @@ def cascade(train: Outcomes, test: Outcomes, cost_weight: float, *, k: int = 50)
 
     The two agents and the threshold are those with the best reward on the training queries.
     """
-    trust = (
-        _neighbours(train, train, k) @ train.score * (train.answer >= 0 if (train.answer >= 0).any() else 1)
-    )
+    trust = _neighbours(train, train, k)[0] * (train.answer >= 0 if (train.answer >= 0).any() else 1)
     thresholds, reward = np.linspace(0, 1, 21), train.reward(cost_weight)
     doubted_tqa = trust < thresholds[:, None, None]
     stay_ta = (reward - doubted_tqa * train.score).sum(1)
     total_tab = stay_ta[:, :, None] + doubted_tqa.transpose(0, 2, 1) @ reward
     level, first, second = np.argwhere(total_tab >= total_tab.max() - 1e-9)[0]
     answered = test.answer[:, first] >= 0 if (train.answer >= 0).any() else 1
-    doubted = _neighbours(train, test, k) @ train.score[:, first] * answered < thresholds[level]
+    doubted = _neighbours(train, test, k)[0][:, first] * answered < thresholds[level]
     final = test.call(np.where(doubted, second, first))
     return Routed(final.queries, final.score, final.cost + doubted * test.cost[:, first], final.agent)
 
 
-@lru_cache(maxsize=4)
-def _neighbours(train: Outcomes, test: Outcomes, k: int) -> np.ndarray:
-    """[test query, training query]: similarity weights on the k nearest. None is its own neighbour."""
+# A sweep over λ asks for these again and again.
+_plain_voting = lru_cache(maxsize=32)(Voting)
+
+
+@lru_cache(maxsize=64)
+def _neighbours(train: Outcomes, test: Outcomes, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each agent's score and cost on the k nearest training queries, weighted by similarity."""
     similarity = (features(train, test) @ features(train, train).T).round(9) + 1e-6
-    if test is train:
+    if test is train:  # no query is its own neighbour
         np.fill_diagonal(similarity, 0)
     k = min(k, len(train))
     weights = similarity * (similarity >= np.partition(similarity, -k, axis=1)[:, [-k]])
-    return weights / weights.sum(1, keepdims=True).clip(1e-12)
+    weights /= weights.sum(1, keepdims=True).clip(1e-12)
+    return weights @ train.score, weights @ train.cost

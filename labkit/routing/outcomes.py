@@ -110,7 +110,7 @@ class Outcomes:
         )
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=24)
 def features(train: Outcomes, table: Outcomes) -> np.ndarray:
     """[query, term]: TF-IDF of a table's queries, in the vocabulary of the training queries."""
     return train.vectoriser(table.queries)

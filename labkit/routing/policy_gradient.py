@@ -7,7 +7,7 @@ and it makes one call. Like Router-R1, it learns from groups of sampled rollouts
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 from scipy.special import softmax
@@ -21,7 +21,6 @@ class Checkpoint:
 
     train: Outcomes
     weights_fa: np.ndarray
-    calls: int
     dollars: float
 
     def route(self, test: Outcomes) -> Routed:
@@ -62,12 +61,17 @@ def train_policy(
             np.sqrt(square / (1 - 0.999**step)) + 1e-3
         )
         dollars += train.cost[rows[:, None], actions_bg].sum()
-        yield Checkpoint(train, weights_fa, step * batch * group, dollars)
+        yield Checkpoint(train, weights_fa, dollars)
 
 
-def policy_gradient(train: Outcomes, test: Outcomes, cost_weight: float, **settings: Any) -> Routed:
-    """`settings` are those of `train_policy`."""
-    return deque(train_policy(train, cost_weight, **settings), maxlen=1)[0].route(test)
+def policy_gradient(train: Outcomes, test: Outcomes, cost_weight: float, *, steps: int = 256) -> Routed:
+    """The trained policy's likeliest agent for each query."""
+    return _trained(train, cost_weight, steps).route(test)
+
+
+@lru_cache(maxsize=256)
+def _trained(train: Outcomes, cost_weight: float, steps: int) -> Checkpoint:
+    return deque(train_policy(train, cost_weight, steps=steps), maxlen=1)[0]
 
 
 def _features(train: Outcomes, table: Outcomes) -> np.ndarray:

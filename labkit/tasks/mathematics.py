@@ -76,7 +76,7 @@ def _states_number(text: str, gold: re.Match[str], *, first: bool) -> bool:
     if not (numbers := list(_NUMBER.finditer(text))):
         return False
     pairs = product(_readings(numbers[0 if first else -1]), _readings(gold))
-    return any(a == b or (b.denominator > 1 and abs(a - b) < min(abs(b) / 10**4, 1e-6)) for a, b in pairs)
+    return any(a == b or (b.denominator > 1 and abs(a - b) < min(abs(b) * 1e-4, 1e-6)) for a, b in pairs)
 
 
 def _as_latex(text: str) -> str:

@@ -26,8 +26,7 @@ def test_repeats_of_a_task_are_no_new_evidence_and_errors_are_left_out():
     assert (stats.mean(once).n, stats.mean(once).estimate) == (30, pytest.approx(2 / 3))
 
 
-def test_the_interval_covers_the_truth_when_tasks_and_seeds_both_vary(monkeypatch):
-    monkeypatch.setattr(stats, "_RESAMPLES", 300)
+def test_the_interval_covers_the_truth_when_tasks_and_seeds_both_vary():
     rng, covered = np.random.default_rng(0), 0
     for _ in range(100):
         values = rng.normal(size=40) + 0.5 * rng.normal(size=(10, 1)) + rng.normal(size=(10, 40))
