@@ -114,7 +114,11 @@ class Run:
         row = claims.make_row(claim, () if missing else contrasts, note=told.strip(), **details)
         self.rows[claim, evidence, data, contrasts[0].what] = row
         self._write(finished=False)
-        print(f"{claim} {row['verdict'].upper()}", *([missing] if missing else contrasts), sep="\n  ")
+        print(
+            f"{claim} {row['verdict'].upper()}",
+            *([missing] if missing else filter(None, [*contrasts, note])),
+            sep="\n  ",
+        )
 
     def claims_table(self) -> str:
         return claims.format_table(sorted(self.rows.values(), key=lambda row: row["id"]))
