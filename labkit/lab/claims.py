@@ -19,22 +19,26 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Contrast:
-    """A claim holds if the measured quantity is above `above`. A negative bound is a "no worse" margin."""
+    """A claim holds if the measured quantity is above `above`. A negative bound is a "no worse" margin.
+
+    A `censored` measurement understates the quantity, so it can support the claim but not contradict it.
+    """
 
     what: str
     interval: Interval
     above: float = 0.0
+    censored: bool = False
 
     @property
     def verdict(self) -> str:
         if self.interval.n >= MIN_TASKS and self.interval.low > self.above:
             return "supported"
-        if self.interval.n >= MIN_TASKS and self.interval.high < self.above:
+        if self.interval.n >= MIN_TASKS and self.interval.high < self.above and not self.censored:
             return "contradicted"
         return "inconclusive"
 
     def __str__(self) -> str:
-        return f"{self.what}: {self.interval:.2f}, must be above {self.above:g}"
+        return f"{self.what} (needs > {self.above:g}): {'at least ' * self.censored}{self.interval:.2f}"
 
 
 def verdict(contrasts: Sequence[Contrast]) -> str:

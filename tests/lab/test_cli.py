@@ -82,6 +82,13 @@ def test_misuse_gets_one_line(command, arguments, message):
     assert "Traceback" not in result.stderr
 
 
+def test_fetch_says_what_it_could_not_get(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("LABKIT_DATA", str(tmp_path))
+    result = command("labkit", "fetch", "--no-models")
+    assert result.returncode == 1
+    assert "public files are missing" in result.stderr
+
+
 def test_init_keeps_the_users_edits(command, tmp_path):
     command("labkit", "init", "lab")
     (tour := tmp_path / "lab/notebooks/00_tour.ipynb").write_text("edited")

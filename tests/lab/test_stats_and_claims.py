@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -60,6 +62,10 @@ def test_verdicts(parts, verdict):
     )
 
 
+def test_a_censored_measurement_cannot_contradict():
+    assert Contrast("", Interval(2, 1, 3, 100), 10, censored=True).verdict == "inconclusive"
+
+
 def test_a_handful_of_tasks_gives_no_verdict():
     assert Contrast("", stats.mean(records([1.0] * 5))).verdict == "inconclusive"
 
@@ -71,5 +77,13 @@ def test_the_committed_ledger_lists_every_claim_and_its_verdicts_follow_from_its
     for row in rows:
         assert list(row) == fields.split()
         assert (row["verdict"] == "not run") == (row["estimate"] is None)
-        if row["verdict"] == "supported":
-            assert row["low"] > float(row["note"].split("must be above ")[1].split()[0].rstrip(".;"))
+        if row["estimate"] is not None:
+            parts = re.findall(r"needs > (\S+)\): (at least )?\S+ \[(\S+), (\S+)\]", row["note"])
+            again = [
+                Contrast("", Interval(0, float(low), float(high), row["n"]), float(bound), bool(least))
+                for bound, least, low, high in parts
+            ]
+            assert claims.verdict(again) == row["verdict"]
+            assert (again[0].interval.low, again[0].interval.high) == pytest.approx(
+                (row["low"], row["high"]), abs=0.006
+            )
