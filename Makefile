@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run lab lint test test-full
+.PHONY: run lab gpu lint test test-full
 
 run: .venv/installed
 	$(BIN)/labkit run
@@ -11,6 +11,10 @@ run: .venv/installed
 lab: .venv/installed
 	$(BIN)/jupyter lab --ip 127.0.0.1 --LabApp.news_url=None notebooks \
 		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate
+
+# vLLM pins its own torch, so pip may replace the one that is installed.
+gpu: .venv/installed
+	$(BIN)/pip install --editable ".[vllm]"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

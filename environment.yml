@@ -1,5 +1,7 @@
 # The same file serves Linux and macOS. On Linux, add the sandbox with:
 #   conda install -c conda-forge bubblewrap
+# and vLLM, for a GPU, with:
+#   pip install --editable ".[vllm]"
 name: labkit
 channels:
   - conda-forge
@@ -8,6 +10,7 @@ dependencies:
   - python>=3.11,<3.14
   - accelerate>=1.10
   - beautifulsoup4>=4.13
+  - datasets>=4.7
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - joblib>=1.4
@@ -17,6 +20,7 @@ dependencies:
   - numpy>=2
   - openai>=2
   - papermill>=2.6
+  - peft>=0.18
   - polars>=1.40
   - pooch>=1.8
   - pydantic>=2.10

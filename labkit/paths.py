@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,25 @@ def replacing(path: StrPath) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def creating(folder: StrPath) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `folder`, which must be new or empty, once it has been filled."""
+    target = Path(folder).expanduser().resolve()
+    refuse_if_used(target)
+    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        scratch.replace(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def refuse_if_used(folder: Path) -> None:
+    if folder.is_file() or any(folder.glob("*")):
+        raise FileExistsError(f"{folder} is not empty. Name a new folder.")
 
 
 def check_version(path: StrPath, found: object, known: int) -> None:

@@ -83,7 +83,8 @@ def test_without_public_data_only_the_claims_that_need_it_are_not_run(tmp_path, 
 def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, small_model, public):
     from labkit.tasks import public_tasks
 
-    short = {"substitute": small_model, "test_tasks": 1, "survey_tasks": 1}
+    short = {"substitute": small_model, "test_tasks": 1, "survey_tasks": 1, "held_out_tasks": 2}
+    short |= {"nano_steps": 2, "lora_steps": 2, "lora_seeds": 1, "batch": 2}
     if path.stem != "00_tour":
         public(public_tasks, "gsm8k")
         short = {

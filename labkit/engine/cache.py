@@ -5,10 +5,11 @@ kernels can share a folder. Keys are hashes: no prompt is stored.
 """
 
 import json
+import logging
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -16,7 +17,9 @@ from typing import Any, Literal, get_args
 
 import polars as pl
 
-from labkit.paths import DATA, StrPath, check_version, replacing, user_folder
+from labkit.paths import DATA, StrPath, check_version, creating, replacing, user_folder
+
+log = logging.getLogger("labkit")
 
 FORMAT_VERSION = 1
 Mode = Literal["replay", "live", "replay-only"]
@@ -40,6 +43,7 @@ class Cache:
         self.mode = mode
         self.recordings = Path(recordings or DATA / "recordings")
         self.sources: dict[str, str] = {}  # for each key used: "recorded", "cached" or "live"
+        self.folders: dict[str, Path] = {}  # those used
         self._unstored: dict[str, str] = {}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._database() as database:
@@ -64,9 +68,27 @@ class Cache:
             self._unstored.update(values)
         self.sources.update(dict.fromkeys(values, "live"))
 
-    def allow_live(self, request: str) -> None:
+    def folder(self, key: str, make: Callable[[Path], None], what: str) -> Path:
+        """A folder of files, such as a small model: shipped, made earlier, or filled now by `make`."""
+        shipped = [] if self.mode == "live" else sorted(self.recordings.glob(f"*/{key}"))
+        path = shipped[0] if shipped else self.path.parent / "folders" / key
+        self.sources.setdefault(key, "recorded" if shipped else "cached" if path.exists() else "live")
+        if not path.exists():
+            self.allow_live(what, announce=True)
+            try:
+                with creating(path) as scratch:
+                    make(scratch)
+            except OSError:
+                if not path.exists():  # otherwise another process made it meanwhile
+                    raise
+        self.folders[key] = path
+        return path
+
+    def allow_live(self, what: str, *, announce: bool = False) -> None:
         if self.mode == "replay-only":
-            raise ReplayMiss(f"Replay only, but there is no recording of {request}")
+            raise ReplayMiss(f"Replay only, but there is no recording of {what}")
+        if announce and self.mode == "replay":
+            log.warning("Not recorded or cached, so it runs live: %s", what)
 
     def counts(self) -> dict[str, int]:
         """How many distinct results were recorded, cached or computed live."""

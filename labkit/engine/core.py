@@ -1,22 +1,25 @@
 """The one interface to every model: look in the cache, check the budget, and batch the rest."""
 
-import hashlib
 import logging
-import math
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Self
+from importlib.util import find_spec
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlsplit
 
 from tqdm.auto import tqdm
 
 from labkit.engine.budget import Budget
 from labkit.engine.cache import Cache
-from labkit.engine.requests import Backend, Prompt, Reply, Request, as_messages, check_size, digest, failure
+from labkit.engine.requests import Backend, Prompt, Reply, Request, check_size, digest, failure, make_requests
+from labkit.engine.source import Source
 from labkit.paths import StrPath
 
+if TYPE_CHECKING:
+    from labkit.engine.networks import Trainable
+
+BACKENDS = ("transformers", "vllm", "endpoint")
 log = logging.getLogger("labkit")
 
 
@@ -25,6 +28,7 @@ class Engine:
 
     `cache` is a folder, a `Cache`, or `False`. `prices` are dollars per million (input, output) tokens.
     `options` go to the chat template in process, and into the request body for an endpoint.
+    `adapter` is a LoRA adapter's folder. `vllm_options` go to `vllm.LLM`.
     """
 
     def __init__(
@@ -34,8 +38,10 @@ class Engine:
         backend: str | None = None,
         base_url: str | None = None,
         cache: StrPath | Cache | bool = True,
+        adapter: StrPath | None = None,
         device: str | None = None,
         memory_share: float = 0.9,
+        vllm_options: Mapping[str, Any] | None = None,
         api_key_env: str | None = None,
         prices: Sequence[float] = (0.0, 0.0),
         options: Mapping[str, Any] | None = None,
@@ -45,20 +51,18 @@ class Engine:
         role: str | None = None,
         budget: Budget | None = None,
     ) -> None:
-        self.model = str(model)
-        self.backend = backend or ("endpoint" if base_url else "transformers")
-        if self.backend not in ("transformers", "endpoint"):
-            raise ValueError(f"backend must be 'transformers' or 'endpoint', not {backend!r}.")
-        if (self.backend == "endpoint") != bool(base_url):
-            raise ValueError("The endpoint back end needs a base_url, and no other back end takes one.")
-        if base_url:
-            check_url(base_url)
+        self.backend = _choose_backend(backend, base_url, device, bool(vllm_options))
+        if base_url and adapter:
+            raise ValueError(
+                "An endpoint loads its own adapters. Pass the adapter's served name as the model."
+            )
         if len(prices) != 2 or min(prices) < 0:
             raise ValueError(f"prices are dollars per million (input, output) tokens, not {prices!r}.")
         if not 0 < memory_share <= 1 or concurrency < 1:
             raise ValueError("memory_share must be above 0 and at most 1, and concurrency at least 1.")
         self.prices = tuple(prices)
-        self.options = dict(options or {})
+        self.source = Source.of(model, adapter, options or {}, vllm_options or {}, served=bool(base_url))
+        self.model, self.options, self.device = self.source.model, self.source.options, device
         self.role = role or self.model
         self.budget = budget or Budget()
         if "dollars" in self.budget.caps and base_url and not any(self.prices):
@@ -67,14 +71,12 @@ class Engine:
             self.cache: Cache | None = cache
         else:
             self.cache = None if cache is False else Cache(None if cache is True else cache)
-        self._settings: dict[str, Any] = (
-            {"base_url": base_url, "api_key_env": api_key_env, "concurrency": concurrency}
-            | {"retries": retries, "timeout": timeout}
-            if base_url
-            else {"device": device, "memory_share": memory_share}
-        )
-        self._weights = self.model if base_url else _identify(self.model)
-        self._expects_recordings = isinstance(cache, Cache) and cache.mode == "replay"
+        self._endpoint: dict[str, Any] = {"base_url": base_url, "api_key_env": api_key_env}
+        self._endpoint |= {"concurrency": concurrency, "retries": retries, "timeout": timeout}
+        self._memory_share, self._vllm_options = memory_share, dict(vllm_options or {})
+        self._insists = bool(backend or vllm_options)
+        self._trained: Trainable | None = None
+        self._expects_recordings = isinstance(cache, Cache)
         self._loaded: Backend | None = None
 
     def generate(
@@ -91,20 +93,40 @@ class Engine:
         """For each prompt, `n` replies. With `choices`, a reply's text is one of them."""
         if isinstance(prompts, str):
             raise TypeError("generate takes a list of prompts. Pass one prompt as [prompt].")
-        if n < 1 or max_tokens < 1 or not 0 <= temperature < math.inf:
-            raise ValueError("n and max_tokens must be at least 1, and temperature 0 or more.")
-        if choices is not None and (isinstance(choices, str) or not choices or not all(choices)):
-            raise ValueError("choices must be a list of one or more non-empty strings.")
-        stops = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
-        offered = tuple(dict.fromkeys(choices or ()))
-        numbers = float(temperature), operator.index(max_tokens), operator.index(seed)
-        requests = [
-            Request(messages, *numbers, sample, stops, offered)
-            for messages in map(as_messages, prompts)
-            for sample in range(n)
-        ]
-        replies = self._complete(requests)
-        return [replies[start : start + n] for start in range(0, len(replies), n)]
+        numbers: dict[str, Any] = {"n": n, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+        return self.complete([make_requests(p, **numbers, choices=choices, stop=stop) for p in prompts])
+
+    def complete(self, groups: Sequence[Sequence[Request]]) -> list[list[Reply]]:
+        """The replies to groups of requests, which may differ in every setting."""
+        replies = iter(self._complete([request for group in groups for request in group]))
+        return [list(islice(replies, len(group))) for group in groups]
+
+    def key(self, request: Request) -> str:
+        """Where the cache keeps this request's reply."""
+        return digest((self._trained or self.source).identity, self.options, *request.identity)
+
+    def check_trainable(self) -> None:
+        if self.backend == "endpoint":
+            raise ValueError(
+                f"{self.model} is behind an endpoint, so it cannot be trained. "
+                "Leave out base_url to load it in this process."
+            )
+
+    def train_from_start(self, *, device: str, lora_rank: int, seed: int) -> "Trainable":
+        """Load the model for a trainer. From now on the engine samples from its changing weights."""
+        from labkit.engine.networks import Trainable
+
+        self.check_trainable()
+        if self.backend == "vllm" and not (lora_rank or self.source.adapter):
+            if self._insists:
+                raise ValueError(
+                    "vLLM takes updates as LoRA adapters. Set a lora_rank, or use 'transformers'."
+                )
+            self.backend = "transformers"
+        self.close()
+        self._trained = None  # free an earlier trainer's weights before loading more
+        self._trained = Trainable(self.source, device, lora_rank, seed)
+        return self._trained
 
     def close(self) -> None:
         """Let go of the model. It loads again if it is needed."""
@@ -122,7 +144,7 @@ class Engine:
         return f"Engine({self.model!r}, backend={self.backend!r})"
 
     def _complete(self, requests: Sequence[Request]) -> list[Reply]:
-        keys = [digest(self._weights, self.options, *request.identity) for request in requests]
+        keys, weights = list(map(self.key, requests)), (self._trained or self.source).identity
         stored = self.cache.get(keys) if self.cache else {}
         done = {key: self._priced(Reply(**entry, cached=True)) for key, entry in stored.items()}
         missing = {}
@@ -135,7 +157,7 @@ class Engine:
                 done[key] = failure(str(error))
         if missing:
             done |= self._run_live(missing)
-        replies = [done[key] for key in keys]
+        replies = [replace(done[k], request=r, weights=weights) for k, r in zip(keys, requests, strict=True)]
         self.budget.charge(self.role, replies, spent=False)
         if errors := [reply.error for reply in replies if reply.status == "error"]:
             log.warning("%d of %d requests to %s failed: %s", len(errors), len(keys), self.model, errors[0])
@@ -145,9 +167,8 @@ class Engine:
         if self.cache:
             key, first = next(iter(missing.items()))
             asked = f"request {key} to {self.model}, which ends {first.messages[-1]['content'][-200:]!r}"
-            self.cache.allow_live(asked)
-            if self._expects_recordings and not self._loaded:
-                log.warning("Not recorded or cached, so %s runs live, from %s", self.role, asked)
+            first_miss = self._expects_recordings and not self._loaded and not self._trained
+            self.cache.allow_live(asked, announce=first_miss)
         backend = self._load()
         # Sorting puts prompts with a shared prefix, and the samples of one prompt, in the same batch.
         queue = sorted(missing, key=lambda key: [message["content"] for message in missing[key].messages])
@@ -158,7 +179,7 @@ class Engine:
                     keys = keys[: self.budget.affordable(self._worst_case(missing[key]) for key in keys)]
                 batch = dict(zip(keys, backend.complete([missing[key] for key in keys]), strict=True))
                 if self.cache:
-                    self.cache.put({key: _entry(r) for key, r in batch.items() if r.status != "error"})
+                    self.cache.put({key: r.stored() for key, r in batch.items() if r.status != "error"})
                 done |= {key: self._priced(reply) for key, reply in batch.items()}
                 self.budget.charge(self.role, (done[key] for key in keys), spent=True)
                 progress.update(len(keys))
@@ -166,14 +187,19 @@ class Engine:
 
     def _load(self) -> Backend:
         if self._loaded is None:
+            share = self._memory_share
             if self.backend == "endpoint":
                 from labkit.engine.endpoint import EndpointBackend
 
-                self._loaded = EndpointBackend(self.model, self.options, **self._settings)
+                self._loaded = EndpointBackend(self.model, self.options, **self._endpoint)
+            elif self.backend == "vllm":
+                from labkit.engine.vllm_backend import VllmBackend
+
+                self._loaded = VllmBackend(self.source, self._trained, share, self._vllm_options)
             else:
                 from labkit.engine.local import LocalBackend
 
-                self._loaded = LocalBackend(self.model, self._weights, self.options, **self._settings)
+                self._loaded = LocalBackend(self.source, self._trained, share, self.device)
         return self._loaded
 
     def _worst_case(self, request: Request) -> tuple[int, float]:
@@ -187,6 +213,26 @@ class Engine:
         return replace(reply, cost=self._cost(reply.input_tokens, reply.output_tokens))
 
 
+def _choose_backend(named: str | None, base_url: str | None, device: str | None, for_vllm: bool) -> str:
+    """Unless told otherwise: an endpoint if there is a URL, then vLLM if it is installed and has a GPU."""
+    backend = named or ("endpoint" if base_url else "vllm" if for_vllm else "transformers")
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}.")
+    if (backend == "endpoint") != bool(base_url):
+        raise ValueError("The endpoint back end needs a base_url, and no other back end takes one.")
+    if for_vllm and backend != "vllm":
+        raise ValueError(f"The {backend} back end takes no vllm_options.")
+    if base_url:
+        check_url(base_url)
+    elif backend == "vllm" and device not in (None, "cuda", "cpu"):
+        raise ValueError(f"vLLM cannot be put on {device!r}. Choose its GPUs with CUDA_VISIBLE_DEVICES.")
+    elif not named and device in (None, "cuda") and find_spec("vllm"):
+        import torch
+
+        return "vllm" if torch.cuda.is_available() else backend
+    return backend
+
+
 def check_url(base_url: str) -> None:
     """The message leaves the URL out, because it may hold a secret."""
     url = urlsplit(base_url)
@@ -195,19 +241,3 @@ def check_url(base_url: str) -> None:
             "base_url must look like http://127.0.0.1:8000/v1, with no password or query. "
             "Put a key in an environment variable and name that in api_key_env."
         )
-
-
-def _entry(reply: Reply) -> dict[str, Any]:
-    return {name: value for name, value in vars(reply).items() if name not in ("error", "cost", "cached")}
-
-
-def _identify(model: str) -> str:
-    """A hub model is known by its name. A folder is known by its contents, which training may change."""
-    if not Path(model).is_dir():
-        return model
-    hashes = []
-    for path in sorted(Path(model).iterdir()):
-        if path.suffix in (".safetensors", ".bin", ".json", ".jinja"):
-            with path.open("rb") as file:
-                hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digest(hashes)

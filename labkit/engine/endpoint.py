@@ -45,6 +45,7 @@ class EndpointBackend:
         self.model, self.options, self.concurrency, self.retries = model, options, concurrency, retries
         self.batch_size = 4 * concurrency
         self._refused: set[str] = set()
+        self._is_vllm: bool | None = None
         self._client = openai.OpenAI(
             base_url=base_url, api_key=self._key or "none", max_retries=retries, timeout=timeout
         )
@@ -54,6 +55,8 @@ class EndpointBackend:
         return 64 + sum(len(m["content"].encode(errors="replace")) + 8 for m in request.messages)
 
     def complete(self, requests: Sequence[Request]) -> list[Reply]:
+        if self._is_vllm is None and any(request.choices for request in requests):
+            self._is_vllm = self._served_by_vllm()
         with ThreadPoolExecutor(self.concurrency) as pool:
             replies = list(pool.map(self._complete_one, requests))
         # A server that a whole batch could not reach is down: until it answers, do not wait to retry.
@@ -63,6 +66,15 @@ class EndpointBackend:
 
     def close(self) -> None:
         self._client.close()
+
+    def _served_by_vllm(self) -> bool | None:
+        """`None` if the server cannot be reached just now."""
+        try:
+            return any(model.owned_by == "vllm" for model in self._client.models.list().data)
+        except openai.APIConnectionError:
+            return None
+        except (openai.APIError, ValueError, TypeError, AttributeError):
+            return False
 
     def _complete_one(self, request: Request) -> Reply:
         try:
@@ -103,12 +115,16 @@ class EndpointBackend:
         if request.temperature:
             # Without this, `transformers serve` stays greedy at any temperature.
             optional["generation_config"] = json.dumps({"do_sample": True, "top_k": 0, "top_p": 1.0})
-        if request.choices:
+        if request.choices:  # room for the longest, and for JSON around it
+            body[limit] = max(request.max_tokens, *(len(text.encode()) for text in request.choices)) + 16
+        if request.choices and self._is_vllm:
+            # Its JSON grammar allows endless white space, in which a model can lose itself.
+            optional["structured_outputs"] = {"choice": list(request.choices)}
+        elif request.choices:
             choice = {"choice": {"type": "string", "enum": list(request.choices)}}
             schema = {"type": "object", "properties": choice, "required": ["choice"]}
             spec = {"name": "choice", "strict": True, "schema": schema | {"additionalProperties": False}}
             optional["response_format"] = {"type": "json_schema", "json_schema": spec}
-            body[limit] += 16  # room for the JSON around the choice
         return {name: v for name, v in (body | optional).items() if name not in self._refused} | self.options
 
     def _hide_key(self, text: str) -> str:
@@ -150,6 +166,8 @@ def _match_choice(reply: Reply, choices: Sequence[str]) -> Reply:
     """Read the choice from JSON or, where the server ignored the schema, from text that opens with one."""
     if reply.status == "error":
         return reply
+    if reply.text in choices:
+        return replace(reply, status="ok")
     try:
         text = str(json.loads(reply.text)["choice"])
     except (ValueError, LookupError, TypeError):

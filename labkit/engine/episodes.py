@@ -13,11 +13,14 @@ from collections.abc import Generator, Iterable
 from typing import Any, TypeVar
 
 from labkit.engine.core import Engine
-from labkit.engine.requests import Prompt, Reply
+from labkit.engine.requests import Prompt, Reply, make_requests
 
 
 class Call:
-    """One prompt for one engine, with the keyword arguments of `Engine.generate`."""
+    """One prompt for one engine, with the keyword arguments of `Engine.generate`.
+
+    Calls to one engine share a batch even where their settings differ.
+    """
 
     def __init__(self, engine: Engine, prompt: Prompt, **settings: Any) -> None:
         self.engine, self.prompt, self.settings = engine, prompt, settings
@@ -33,17 +36,16 @@ def run_episodes(episodes: Iterable[Episode[Result]]) -> list[Result]:
     results: dict[int, Result] = {}
     inbox: dict[int, Any] = dict.fromkeys(range(len(running)))
     while inbox:
-        groups: dict[tuple[Engine, str], dict[int, Call]] = defaultdict(dict)
+        groups: dict[Engine, dict[int, Call]] = defaultdict(dict)
         for index, replies in inbox.items():
             try:
                 call = running[index].send(replies)
             except StopIteration as end:
                 results[index] = end.value
             else:
-                groups[call.engine, repr(sorted(call.settings.items()))][index] = call
+                groups[call.engine][index] = call
         inbox = {}
-        for (engine, _), calls in groups.items():
-            settings = next(iter(calls.values())).settings
-            answers = engine.generate([call.prompt for call in calls.values()], **settings)
+        for engine, calls in groups.items():
+            answers = engine.complete([make_requests(c.prompt, **c.settings) for c in calls.values()])
             inbox.update(zip(calls, answers, strict=True))
     return [results[index] for index in range(len(running))]

@@ -67,7 +67,10 @@ class _Segment:
 
 
 class PackedDecoder:
-    """`start` gives each prompt's next-token logits; `step` feeds one token to each row still running."""
+    """`start` gives each prompt's next-token logits, and makes room for so many rows and steps.
+
+    `step` makes the next batch: its row i continues the last batch's row `rows[i]` with `tokens[i]`.
+    """
 
     trie: dict[tuple[int, int], int]  # (parent's slot, token) -> slot
     free: list[int]
@@ -76,47 +79,54 @@ class PackedDecoder:
         self.model = model
         self._allocate(capacity)
 
-    def start(self, prompts: Sequence[list[int]], steps: int) -> Tensor:
+    def start(self, prompts: Sequence[list[int]], rows: int, steps: int) -> Tensor:
         # Each prompt's last token goes through `step`, so even a fully stored prompt yields logits.
         paths = self._prefill([prompt[:-1] for prompt in prompts])
-        shared = shared_length(min(paths), max(paths))
-        width = max(map(len, paths)) - shared
-        padded = [path[shared:] + [0] * (width + shared - len(path) + steps) for path in paths]
-        self.filled_b = self._tensor([len(path) - shared for path in paths])
-        self.shared, self.width = shared, width
+        self.shared = shared = shared_length(min(paths), max(paths))
+        self.width = width = max(map(len, paths)) - shared
+        # Each row's own tokens are padded on the left, so that every row writes to the same column.
+        self.padding_b = self._tensor([shared + width - len(path) for path in paths])
         self.shared_l2gtd = self.store_l2gtd[:, :, :, self._tensor(paths[0][:shared])]
-        own_bt = self._tensor(padded)
-        self.own_2bgtd = [layer[:, :, own_bt].transpose(1, 2).contiguous() for layer in self.store_l2gtd]
+        layers, _, heads, _, features = self.store_l2gtd.shape
+        self.own_l2bgtd = self.store_l2gtd.new_empty(layers, 2, rows, heads, width + steps, features)
+        own_bt = self._tensor([[0] * (shared + width - len(path)) + path[shared:] for path in paths])
+        for own, stored in zip(self.own_l2bgtd, self.store_l2gtd, strict=True):
+            own[:, : len(paths), :, :width] = stored[:, :, own_bt].transpose(1, 2)
         return self.step(range(len(prompts)), [prompt[-1] for prompt in prompts])
 
     def step(self, rows: Sequence[int], tokens: list[int]) -> Tensor:
-        if len(rows) < len(self.filled_b):
-            kept = self._tensor(rows)
-            self.filled_b = self.filled_b[kept]
-            for layer, own in enumerate(self.own_2bgtd):
-                self.own_2bgtd[layer] = own[:, kept]
+        if moves := [(new, old) for new, old in enumerate(rows) if new != old]:
+            new_m, old_m = self._tensor(moves).T
+            for own in self.own_l2bgtd[..., : self.width, :]:
+                own[:, new_m] = own[:, old_m]
         self.width += 1
-        everyone = self._tensor(range(len(rows)))
-        hidden_b11t = (self._tensor(range(self.width)) > self.filled_b[:, None])[:, None, None]
+        self.padding_b = self.padding_b[self._tensor(rows)]
+        skip = int(self.padding_b.min())
+        own_l2bgtd = self.own_l2bgtd[:, :, : len(rows), :, skip : self.width]
+        hidden_b11t = (self._tensor(range(skip, self.width)) < self.padding_b[:, None])[:, None, None]
 
         def attend(layer: int, query_hbd: Tensor, new_2gbd: Tensor, scale: float) -> Tensor:
-            self.own_2bgtd[layer][:, everyone, :, self.filled_b] = new_2gbd.permute(2, 0, 1, 3)
-            own_keys, own_values = self.own_2bgtd[layer][:, :, :, : self.width]
+            own_l2bgtd[layer, ..., -1, :] = new_2gbd.transpose(1, 2)
+            own_keys, own_values = own_l2bgtd[layer]
             keys, values = self.shared_l2gtd[layer]
             query = (query_hbd * scale).unflatten(0, (len(keys), -1))
             on_shared = torch.einsum("ghbd,gtd->bght", query, keys)
-            on_own = torch.einsum("ghbd,bgtd->bght", query, own_keys).masked_fill(hidden_b11t, -torch.inf)
+            on_own = (query.permute(2, 0, 1, 3) @ own_keys.mT).masked_fill_(hidden_b11t, -torch.inf)
             weights = torch.cat([on_shared, on_own], -1).softmax(-1, dtype=torch.float32).to(query.dtype)
             mixed = torch.einsum("bght,gtd->bghd", weights[..., : self.shared], values)
-            return (mixed + weights[..., self.shared :] @ own_values).flatten(1, 2)
+            return (weights[..., self.shared :] @ own_values).add_(mixed).flatten(1, 2)
 
-        logits_bv = self._forward(self.model, tokens, self.shared + self.filled_b, attend).logits[0]
-        self.filled_b = self.filled_b + 1
-        return logits_bv
+        position_b = self.shared + self.width - 1 - self.padding_b
+        return self._forward(self.model, tokens, position_b, attend).logits[0]
 
     def finish(self) -> None:
         """Free the batch's buffers; the trie stays."""
-        self.own_2bgtd = []
+        del self.own_l2bgtd, self.shared_l2gtd
+
+    def forget(self) -> None:
+        """Drop every stored prefix, as when the weights have changed."""
+        self.trie = {}
+        self.free = list(reversed(range(self.store_l2gtd.shape[3])))
 
     def _prefill(self, prompts: Sequence[list[int]]) -> list[list[int]]:
         """Store every token that the trie lacks, and return each prompt's slots."""
@@ -137,7 +147,7 @@ class PackedDecoder:
             if chunk:
                 self._store(chunk)
         except BaseException:  # an interrupted cell must not leave slots that were never filled
-            self._allocate(self.store_l2gtd.shape[3])
+            self.forget()
             raise
         return paths
 
@@ -186,8 +196,7 @@ class PackedDecoder:
         shape = (layers, 2, heads, capacity, features)
         self.store_l2gtd = torch.empty(shape, dtype=self.model.dtype, device=self.model.device)
         self.store_l2gtd[:, :, :, 0] = 0  # slot 0 also serves as padding, which must be finite
-        self.trie = {}
-        self.free = list(reversed(range(capacity)))
+        self.forget()
 
     def _forward(self, model: Any, tokens: list[int], positions: Tensor, attend: Attend) -> Any:
         return model(self._tensor([tokens]), position_ids=positions[None], use_cache=False, attend=attend)

@@ -5,6 +5,7 @@ from inspect import signature
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -16,23 +17,24 @@ class PaddedDecoder:
         # transformers renamed this argument, and the output of the same name, within version 5.
         self._cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
-    def start(self, prompts: Sequence[list[int]], steps: int) -> Tensor:
+    def start(self, prompts: Sequence[list[int]], rows: int, steps: int) -> Tensor:
         width = max(map(len, prompts))
-        self.cache = None
-        self.running = list(range(len(prompts)))
+        self.cache: Any = None
         self.mask_bt = self._tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts])
         return self._forward(self._tensor([[0] * (width - len(p)) + p for p in prompts]))
 
     def step(self, rows: Sequence[int], tokens: list[int]) -> Tensor:
-        # Finished rows stay in the batch, because not every kind of cache can drop a row.
-        self.running = [self.running[row] for row in rows]
-        tokens_b1 = torch.zeros_like(self.mask_bt[:, :1])
-        tokens_b1[self.running, 0] = self._tensor(tokens)
-        self.mask_bt = torch.cat([self.mask_bt, torch.ones_like(tokens_b1)], 1)
-        return self._forward(tokens_b1)
+        if list(rows) != list(range(len(self.mask_bt))):
+            self.cache.reorder_cache(row_b := self._tensor(list(rows)))
+            self.mask_bt = self.mask_bt[row_b]
+        self.mask_bt = F.pad(self.mask_bt, (0, 1), value=1)
+        return self._forward(self._tensor(tokens)[:, None])
 
     def finish(self) -> None:
         self.cache = None
+
+    def forget(self) -> None:
+        """Nothing outlasts a batch here."""
 
     def _forward(self, tokens_bt: Tensor) -> Tensor:
         positions_bt = (self.mask_bt.cumsum(1) - 1).clamp(min=0)[:, -tokens_bt.shape[1] :]
@@ -45,7 +47,7 @@ class PaddedDecoder:
             **{self._cache_name: self.cache},
         )
         self.cache = output[self._cache_name]
-        return output.logits[self.running, -1]
+        return output.logits[:, -1]
 
     def _tensor(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.model.device)

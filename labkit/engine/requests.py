@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, Protocol
 
@@ -66,12 +68,34 @@ class Request:
         return int(digest(self.prompt_id, self.seed, self.sample), 16) % 2**31
 
 
+def make_requests(
+    prompt: Prompt,
+    *,
+    n: int = 1,
+    temperature: float = 0.0,
+    max_tokens: int = 256,
+    seed: int = 0,
+    choices: Sequence[str] | None = None,
+    stop: str | Sequence[str] = (),
+) -> list[Request]:
+    """The group of requests for one prompt."""
+    if n < 1 or max_tokens < 1 or not 0 <= temperature < math.inf:
+        raise ValueError("n and max_tokens must be at least 1, and temperature 0 or more.")
+    if choices is not None and (isinstance(choices, str) or not choices or not all(choices)):
+        raise ValueError("choices must be a list of one or more non-empty strings.")
+    stops = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
+    offered = tuple(dict.fromkeys(choices or ()))
+    given = as_messages(prompt), float(temperature), operator.index(max_tokens), operator.index(seed)
+    return [Request(*given, sample, stops, offered) for sample in range(n)]
+
+
 @dataclass(frozen=True)
 class Reply:
     """One sample.
 
     `logprobs` are the model's own, before temperature and any constraint. `token_ids` are all that were
-    sampled, an end token or stop string included. `cost` is in dollars, cached or not.
+    sampled, an end token or stop string included. `cost` is in dollars, cached or not. `request`
+    and `weights` say what was asked and of which weights, for a trainer to check.
     """
 
     text: str = ""
@@ -84,6 +108,13 @@ class Reply:
     error: str = ""
     cost: float = 0.0
     cached: bool = False
+    request: Request | None = field(default=None, compare=False, repr=False)
+    weights: str = field(default="", compare=False, repr=False)
+
+    def stored(self) -> dict[str, object]:
+        """The fields that the cache keeps."""
+        names = ("text", "reasoning", "status", "input_tokens", "output_tokens", "token_ids", "logprobs")
+        return {name: getattr(self, name) for name in names}
 
 
 def failure(reason: str) -> Reply:
@@ -105,7 +136,8 @@ def cut_at_stop(text: str, stop: Sequence[str]) -> str:
 class Backend(Protocol):
     batch_size: int
 
-    def count_input(self, request: Request) -> int:
+    @property
+    def count_input(self) -> Callable[[Request], int]:
         """Prompt tokens, or a generous estimate."""
 
     def complete(self, requests: Sequence[Request]) -> list[Reply]:

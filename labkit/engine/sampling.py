@@ -1,12 +1,31 @@
 """Turn logits into one sample's next token, and know when the sample is finished."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from labkit.engine.requests import Reply, Request, cut_at_stop, split_reasoning
+
+_BLOCK = 256
+
+
+class Choices:
+    """The token sequences that a constrained reply may be."""
+
+    def __init__(self, texts: dict[tuple[int, ...], str], end_tokens: frozenset[int]) -> None:
+        self.texts, self.longest = texts, max(map(len, texts))
+        following = defaultdict(set)
+        for tokens in texts:
+            for depth, token in enumerate(tokens):
+                following[tokens[:depth]].add(token)
+        for tokens in texts.keys() & following.keys():
+            following[tokens] |= end_tokens  # an end token takes a choice that begins a longer one
+        self.following = {start: sorted(tokens) for start, tokens in following.items()}
 
 
 @dataclass
@@ -16,7 +35,7 @@ class Sample:
     request: Request
     prompt: list[int]
     limit: int
-    choices: dict[tuple[int, ...], str]
+    choices: Choices | None
     end_tokens: frozenset[int]
     decode: Callable[[list[int]], str]
     tokens: list[int] = field(default_factory=list)
@@ -26,11 +45,9 @@ class Sample:
     def __post_init__(self) -> None:
         self.random = random.Random(self.request.stream)
 
-    def allowed(self) -> list[int]:
-        """The tokens that continue a choice. An end token takes a choice that begins a longer one."""
-        depth = len(self.tokens)
-        alive = [choice for choice in self.choices if list(choice[:depth]) == self.tokens]
-        return sorted({t for c in alive for t in (c[depth : depth + 1] or self.end_tokens)})
+    def allowed(self, written: Sequence[int]) -> list[int] | None:
+        """The tokens that may follow these, or `None` for any."""
+        return self.choices.following[tuple(written)] if self.choices else None
 
     def append(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
@@ -38,8 +55,9 @@ class Sample:
         ended = token in self.end_tokens
         written = self.tokens[:-1] if ended else self.tokens
         if self.choices:
-            if tuple(written) in self.choices and (ended or self.end_tokens.issuperset(self.allowed())):
-                self._finish("", self.choices[tuple(written)], complete=True)
+            if tuple(self.tokens) not in self.choices.following:
+                texts = self.choices.texts
+                self._finish("", texts.get(tuple(self.tokens)) or texts[tuple(written)], complete=True)
         elif ended or len(self.tokens) == self.limit or self._stop_in_tail():
             thought, answer = split_reasoning(self.decode(written))
             text = cut_at_stop(answer, self.request.stop)
@@ -60,16 +78,55 @@ class Sample:
         )
 
 
-def advance(samples: Sequence[Sample], logits_bv: torch.Tensor) -> None:
-    """Give each sample its next token, by inverting the cumulative distribution at its own draw."""
-    logprobs_bv = logits_bv.float().log_softmax(-1).cpu()
-    for sample, logprobs_v in zip(samples, logprobs_bv, strict=True):
-        allowed = sample.allowed() if sample.choices else None
-        scores = logprobs_v[allowed] if allowed else logprobs_v
-        if temperature := sample.request.temperature:
-            cumulative = ((scores - scores.max()) / temperature).exp().cumsum(0, dtype=torch.float64)
-            index = int(torch.searchsorted(cumulative, sample.random.random() * cumulative[-1], right=True))
-        else:
-            index = int(scores.argmax())
-        token = allowed[index] if allowed else index
-        sample.append(token, float(logprobs_v[token]))
+def sampling_scores(
+    logits_bv: Tensor, temperatures: Sequence[float], allowed: Sequence[Sequence[int] | None]
+) -> Tensor:
+    """The logits that tokens are really drawn from. The trainer uses these too, so the two agree."""
+    if any(allowed):
+        mask_bv = torch.zeros_like(logits_bv, dtype=torch.bool)
+        mask_bv[[row for row, tokens in enumerate(allowed) if tokens]] = True
+        pairs = [(row, token) for row, tokens in enumerate(allowed) for token in tokens or ()]
+        mask_bv[tuple(torch.tensor(pairs, device=mask_bv.device).T)] = False
+        logits_bv = logits_bv.masked_fill(mask_bv, -torch.inf)
+    if set(temperatures) <= {0, 1}:
+        return logits_bv
+    return logits_bv / logits_bv.new_tensor([max(t, 1e-20) if t else 1 for t in temperatures])[:, None]
+
+
+def advance(groups: Sequence[Sequence[Sample]], logits_bv: Tensor) -> None:
+    """Give each sample its next token. The samples of a group are alike so far, and share a row."""
+    logprobs_bv = logits_bv.log_softmax(-1, dtype=torch.float32)
+    temperatures = [first.request.temperature for first, *_ in groups]
+    scores_bv = sampling_scores(logprobs_bv, temperatures, [g[0].allowed(g[0].tokens) for g in groups])
+    samples = [sample for group in groups for sample in group]
+    row_s = torch.tensor([row for row, group in enumerate(groups) for _ in group])
+    token_s = torch.zeros_like(row_s)
+    if any(temperatures):
+        token_s = _invert(scores_bv.softmax(-1), row_s, [sample.random.random() for sample in samples])
+    if not all(temperatures):
+        greedy_s = torch.tensor([not sample.request.temperature for sample in samples])
+        token_s = torch.where(greedy_s, scores_bv.max(-1).indices.cpu()[row_s], token_s)
+    for sample, token, logprob in zip(
+        samples, token_s.tolist(), logprobs_bv[row_s, token_s].tolist(), strict=True
+    ):
+        sample.append(token, logprob)
+
+
+def _invert(weights_bv: Tensor, row_s: Tensor, draws: list[float]) -> Tensor:
+    """Where each draw falls in its row's cumulative distribution: first the block, then the token in it."""
+    if short := -weights_bv.shape[1] % _BLOCK:
+        weights_bv = F.pad(weights_bv, (0, short))
+    blocks_bkt = weights_bv.unflatten(1, (-1, _BLOCK))
+    block_s, rest_s = _locate(blocks_bkt.sum(-1)[row_s], torch.tensor(draws, dtype=torch.float64))
+    return block_s * _BLOCK + _locate(blocks_bkt[row_s, block_s], rest_s)[0]
+
+
+def _locate(weights_sk: Tensor, share_s: Tensor) -> tuple[Tensor, Tensor]:
+    """The bin that holds this share of a row's total, and how far through the bin it lies."""
+    edges_sk = F.pad(weights_sk.cpu().double().cumsum(1), (1, 0))
+    if edges_sk[:, -1].isnan().any():
+        raise FloatingPointError("The model's logits are not numbers. Its weights or precision are at fault.")
+    point_s1 = share_s.clamp(max=1 - 1e-12)[:, None] * edges_sk[:, -1:]
+    bin_s1 = torch.searchsorted(edges_sk, point_s1, right=True) - 1
+    low_s1, high_s1 = edges_sk.gather(1, bin_s1), edges_sk.gather(1, bin_s1 + 1)
+    return bin_s1[:, 0], ((point_s1 - low_s1) / (high_s1 - low_s1))[:, 0]

@@ -89,6 +89,25 @@ def show_claims(
 
 
 @app.command()
+def bench(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="All by default.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
+    model: Annotated[str, typer.Option(help="A hub name or a folder.")] = _MODELS[0],
+    device: Annotated[str | None, typer.Option(help="The accelerator by default, if there is one.")] = None,
+) -> None:
+    """Time the engine and the trainer against plain transformers. A ratio above 1 is in labkit's favour."""
+    from labkit.lab.bench import measure
+
+    rows = []
+    for row in measure(model, names or [], device=device):
+        line = "{name:<20} ours {ours:6.2f} s   baseline {baseline:6.2f} s   ratio {ratio:5.2f}   {note}"
+        print(line.format(**row), file=sys.stderr if as_json else sys.stdout, flush=True)
+        rows.append(row)
+    if as_json:
+        print(json.dumps(rows, indent=1))
+
+
+@app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Copy the notebooks into a folder of your own. Files that are already there are kept."""
     from labkit.lab.notebooks import copy_lab

@@ -104,6 +104,9 @@ def refresh(path: Path, folder: Path) -> None:
     for source, target in copies.items():
         with replacing(target) as scratch:
             shutil.copyfile(source, scratch)
+    shutil.rmtree(models := root / "data" / "recordings" / path.stem, ignore_errors=True)
+    if (folder / "recording").exists():
+        shutil.copytree(folder / "recording", models)
 
 
 def copy_lab(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """One execution of one notebook: its settings, its engines, and the folder that keeps its results."""
 
 import platform
+import shutil
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -21,6 +22,8 @@ _LIBRARIES = (
     "labkit",
     "torch",
     "transformers",
+    "peft",
+    "trl",
     "numpy",
     "polars",
     "scikit-learn",
@@ -67,10 +70,12 @@ class Run:
                 f"The settings of {role!r} need a model, and may have: {', '.join(sorted(allowed))}."
             )
         if "base_url" not in settings:
-            defaults |= {key: getattr(self.settings, key, None) for key in ("base_url", "api_key_env")}
+            defaults = {
+                key: getattr(self.settings, key, None) for key in ("base_url", "api_key_env")
+            } | defaults
         if substitute := getattr(self.settings, "substitute", None):
             settings["model"] = substitute
-        return Engine(**defaults | settings, cache=self.cache, role=role, budget=self.budget)
+        return Engine(**{"cache": self.cache} | defaults | settings, role=role, budget=self.budget)
 
     def announce(self, *, calls: int, tokens: int) -> None:
         """Say what the notebook would need with nothing cached, before it starts."""
@@ -126,6 +131,9 @@ class Run:
     def finish(self) -> pl.DataFrame:
         """Close the run folder, say what was replayed and what ran, and return the usage by role."""
         self.cache.write_recording(self.folder / "recording.parquet")
+        shutil.rmtree(self.folder / "recording", ignore_errors=True)
+        for key, folder in self.cache.folders.items():
+            shutil.copytree(folder, self.folder / "recording" / key)
         self._write(finished=True)
         print(describe_sources(self.cache.counts()))
         return self.budget.usage()

@@ -113,10 +113,8 @@ def test_a_cap_is_never_passed_and_what_finished_is_kept(server, name, cap):
 
 def test_episodes_of_different_lengths_share_one_call_a_turn(server, monkeypatch):
     engine, sizes = Engine("m", base_url=server.url), []
-    generate = engine.generate
-    monkeypatch.setattr(
-        engine, "generate", lambda prompts, **kw: sizes.append(len(prompts)) or generate(prompts, **kw)
-    )
+    complete = engine.complete
+    monkeypatch.setattr(engine, "complete", lambda groups: sizes.append(len(groups)) or complete(groups))
 
     def episode(turns):
         text = str(turns)

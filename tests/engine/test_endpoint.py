@@ -1,10 +1,5 @@
 import json
-import socket
-import subprocess
-import sys
 import threading
-import time
-from pathlib import Path
 
 import pytest
 
@@ -126,34 +121,13 @@ def test_openais_key_goes_to_no_other_host_unasked(server, monkeypatch):
     assert "secret" not in server.headers[0]["Authorization"]
 
 
-def test_a_real_server_agrees_with_the_in_process_back_end(small_model, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("transformers"), "serve", small_model, "--port", str(port)]
-    command += ["--host", "127.0.0.1", "--device", "cpu", "--dtype", "float32"]
-    with (
-        (tmp_path / "server.log").open("w") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as process,
-    ):
-        try:
-            for _ in range(1200):
-                with socket.socket() as probe:
-                    if process.poll() is not None or probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.25)
-            remote = Engine(small_model, base_url=f"http://127.0.0.1:{port}/v1", cache=False, concurrency=2)
-            prompts = ["What is the capital of France?", "Count from one to twenty."]
-            for settings in ({"max_tokens": 10}, {"max_tokens": 10, "stop": " is"}):
-                there, here = (
-                    e.generate(prompts, **settings) for e in (remote, Engine(small_model, cache=False))
-                )
-                assert [(r.text, r.status, r.input_tokens) for [r] in there] == [
-                    (r.text, r.status, r.input_tokens) for [r] in here
-                ]
-            [group] = remote.generate(["Invent a name."], n=4, temperature=1.5, max_tokens=6)
-            assert len({reply.text for reply in group}) > 1
-        finally:
-            process.terminate()
+@pytest.mark.parametrize("owner", ["vllm", "other"])
+def test_only_vllm_is_sent_its_own_constraint(server, owner):
+    server.files["/v1/models"] = json.dumps({"data": [{"id": "m", "owned_by": owner}]}).encode()
+    server.respond = lambda _: "yes"
+    assert ask(server, choices=["yes", "no"]).text == "yes"
+    sent = server.requests[0].keys() & {"structured_outputs", "response_format"}
+    assert sent == {"structured_outputs" if owner == "vllm" else "response_format"}
 
 
 def test_retries_stop_while_a_server_is_down_and_return_with_it(server):

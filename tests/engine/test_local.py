@@ -1,51 +1,19 @@
 import asyncio
+import subprocess
+import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
-import transformers
 from scipy.stats import chisquare
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tiny import ARCHITECTURES, build
 
 from labkit import Engine
-from labkit.engine import local
+from labkit.engine import Call, local, run_episodes, sampling
 from labkit.engine.packed import PackedDecoder
 
-SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-SIZES |= {"num_key_value_heads": 2, "max_position_embeddings": 700}
-RECURRENT = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
-RECURRENT |= {
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
-}
-ARCHITECTURES = {
-    "llama": SIZES,
-    "qwen2": SIZES,
-    "qwen3": SIZES | {"head_dim": 16},
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 700},
-    "mistral": SIZES | {"sliding_window": 6},
-    "qwen3_5_text": SIZES | RECURRENT,
-}
 PROMPTS = ["the cat sat on", "the cat sat on the mat and", "the dog", "z", "the cat sat on", "long " * 120]
-
-
-def build(folder, architecture="llama", seed=0, **generation):
-    """A tiny random model with one token for each byte."""
-    vocabulary = {piece: i for i, piece in enumerate(["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())])}
-    core = Tokenizer(models.BPE(vocabulary, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>").save_pretrained(folder)
-    tokens = {"vocab_size": 257, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(
-        architecture, initializer_range=0.3, **ARCHITECTURES[architecture] | tokens
-    )
-    torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    model.generation_config.update(**generation)
-    model.save_pretrained(folder)
-    return model, transformers.AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.fixture
@@ -74,18 +42,57 @@ def test_greedy_replies_and_logprobs_equal_plain_generate(tmp_path, architecture
         assert reply.logprobs == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3_5_text", "lfm2"])
 def test_a_sample_does_not_depend_on_its_batch_or_on_n(tmp_path, architecture):
     build(tmp_path / "model", architecture)
     engine = Engine(tmp_path / "model", cache=False)
-    settings = {"temperature": 1.0, "max_tokens": 10, "seed": 3, "stop": list("aeiou")}
+    settings = {"temperature": 0.5, "max_tokens": 10, "seed": 3, "stop": list("aeiou")}
     together = engine.generate(PROMPTS, n=4, **settings)
     assert len({reply.output_tokens for group in together for reply in group}) > 1
-    for prompt, group in zip(PROMPTS, together, strict=True):
-        [alone] = engine.generate([prompt], n=2, **settings)
-        assert [reply.token_ids for reply in alone] == [reply.token_ids for reply in group[:2]]
+    for group in together:
+        for reply in group:
+            [[alone]] = engine.complete([[reply.request]])
+            assert alone.token_ids == reply.token_ids
+            assert alone.logprobs == pytest.approx(reply.logprobs, abs=1e-3)
     assert len({reply.text for reply in together[0]}) > 1
     assert engine.generate(PROMPTS[:1], n=4, **settings | {"seed": 4})[0] != together[0]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_layers_large_enough_for_onednn_give_the_same_answers(tmp_path, architecture):
+    model, tokenizer = build(tmp_path, architecture, sizes={"intermediate_size": 3200})
+    [[reply]] = Engine(tmp_path, cache=False, device="cpu").generate(["the dog"], max_tokens=6)
+    with torch.no_grad():
+        logits = model(torch.tensor([tokenizer.encode("the dog") + reply.token_ids[:-1]])).logits[0, 6:]
+    best = logits.log_softmax(-1).max(-1)
+    assert reply.token_ids == best.indices.tolist()
+    assert reply.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+def test_the_two_level_search_inverts_the_cumulative_distribution():
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randint(4, (5, 1000), generator=generator).float()
+    weights[0, :700] = weights[1, 300:] = 0
+    rows = torch.arange(500) % 5
+    draws = [0.0] * 5 + [1 - 1e-9] * 5 + torch.rand(490, generator=generator).tolist()
+    expected = [
+        np.searchsorted(np.cumsum(weights[row].tolist()), draw * weights[row].sum().item(), side="right")
+        for row, draw in zip(rows, draws, strict=True)
+    ]
+    assert sampling._invert(weights, rows, draws).tolist() == expected
+
+
+def test_calls_with_different_settings_share_a_batch(tiny, monkeypatch):
+    kinds = [{"max_tokens": 3}, {"max_tokens": 7, "temperature": 0.8, "n": 2}, {"choices": ["yes", "no"]}]
+    apart = [[r.token_ids for r in tiny.generate(["same"], **kind)[0]] for kind in kinds]
+    batches, start = [], PackedDecoder.start
+    monkeypatch.setattr(PackedDecoder, "start", lambda *a: batches.append(a) or start(*a))
+
+    def episode(kind):
+        return [reply.token_ids for reply in (yield Call(tiny, "same", **kind))]
+
+    assert run_episodes(map(episode, kinds)) == apart
+    assert len(batches) == 1
 
 
 def test_samples_follow_the_tempered_distribution_whatever_the_model_stores(tmp_path):
@@ -105,9 +112,9 @@ def test_a_shared_prefix_is_computed_once_also_across_calls(tiny, monkeypatch):
     monkeypatch.setattr(PackedDecoder, "_forward", lambda self, *a: seen.extend(a[1]) or forward(self, *a))
     prefix = "x" * 100
     tiny.generate([f"{prefix}ab", f"{prefix}cd"], n=5, temperature=1, max_tokens=1)
-    assert len(seen) == 100 + 2 + 10
+    assert len(seen) == 100 + 2 + 2
     tiny.generate([f"{prefix}abef"], max_tokens=1)
-    assert len(seen) == 112 + 3
+    assert len(seen) == 104 + 3
 
 
 def test_replies_are_the_same_when_the_prefix_store_overflows(tmp_path, monkeypatch):
@@ -115,7 +122,7 @@ def test_replies_are_the_same_when_the_prefix_store_overflows(tmp_path, monkeypa
     prompts = [f"shared start {i} " + "ab" * (i % 17) for i in range(40)] + ["y" * 200]
     with Engine(tmp_path / "model", cache=False, device="cpu") as roomy:
         expected = [reply.token_ids for [reply] in roomy.generate(prompts, max_tokens=5)]
-    monkeypatch.setattr(local, "_CPU_TOKENS", 90)
+    monkeypatch.setattr(local, "_MOST_TOKENS", 90)
     cramped = Engine(tmp_path / "model", cache=False, device="cpu")
     assert [reply.token_ids for [reply] in cramped.generate(prompts, max_tokens=5)] == expected
 
@@ -151,12 +158,24 @@ def test_bad_requests_fail_alone(tiny):
 
 def test_a_second_engine_shares_the_loaded_model_and_works_in_an_event_loop(tiny, monkeypatch):
     expected = tiny.generate(["a"], max_tokens=2)
-    monkeypatch.delattr(local, "_load")
+    monkeypatch.delattr(local, "load_frozen")
 
     async def cell():
         return Engine(tiny.model, cache=False, device="cpu").generate(["a"], max_tokens=2)
 
     assert asyncio.run(cell()) == expected
+
+
+def test_close_frees_the_model(tiny):
+    script = f"""
+import gc, labkit, torch
+with labkit.Engine({tiny.model!r}, cache=False, device="cpu") as engine:
+    engine.generate(["a"], max_tokens=1)
+assert not [o for o in gc.get_objects() if type(o) is torch.nn.Embedding]
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], check=True
+    )  # a new process, where the first imports happen
 
 
 def test_new_weights_in_the_same_folder_are_not_served_from_the_cache(tmp_path):

@@ -3,11 +3,13 @@
 import shutil
 from pathlib import Path
 
+import polars as pl
 import pytest
 
 from labkit import Engine, Handbook, run_python
 from labkit.engine import Cache, Reply
 from labkit.lab import claims
+from labkit.training import Policy, grid, warm_start
 
 V1 = Path(__file__).parent / "v1"
 
@@ -24,6 +26,29 @@ def test_stored_replies_and_executions_are_found_by_the_same_requests(name, tmp_
 def test_a_handbook():
     handbook = Handbook.load(V1 / "handbook.json")
     assert handbook.explain("add three")[1].select("agent", "competence").rows() == [("a", 0.75), ("b", 0.25)]
+
+
+def test_a_checkpoint():
+    policy, state = Policy(Engine(V1 / "model", device="cpu"), lora_rank=2), {}
+    assert list(policy.steps(1, checkpoint=V1 / "policy.checkpoint", state=state)) == []
+    assert state["weights"] == policy.weights.identity != policy.weights.first_identity
+    moments = policy.optimizer.state.values()
+    assert sum(float(moment["exp_avg"].abs().sum()) for moment in moments) == pytest.approx(state["moments"])
+
+
+def test_a_finished_warm_start():
+    out = warm_start(Engine(V1 / "model"), [("a", "b")], V1 / "warm", steps=2, lora_rank=2)
+    assert Engine(V1 / "model", adapter=out).generate(["a"], max_tokens=1)[0][0].status != "error"
+
+
+def trial(seed, rate):
+    return pl.DataFrame({"score": [rate + seed]})
+
+
+def test_a_grids_cell(tmp_path, monkeypatch):
+    monkeypatch.setattr(grid, "ALGORITHM_VERSION", 1)
+    cache = Cache(tmp_path, mode="replay-only", recordings=V1)
+    assert grid.run_grid(trial, {"a": {"rate": 0.5}}, [2], cache=cache).rows() == [(2.5, "a", 2)]
 
 
 def test_a_runs_claims():

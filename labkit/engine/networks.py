@@ -1,0 +1,108 @@
+"""Load a transformers network, frozen or to be trained, with or without a LoRA adapter."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from labkit.engine.linear import speed_up
+from labkit.engine.packed import ATTENTION, can_pack
+from labkit.engine.requests import digest
+from labkit.engine.source import Source
+from labkit.paths import StrPath
+
+
+def default_device() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator.type if accelerator else "cpu"
+
+
+def load_plain(source: Source, device: str, *, full: bool = False, **options: Any) -> Any:
+    """The network as transformers and peft build it. `full` is for training all weights, in float32."""
+    transformers.logging.disable_progress_bar()
+    dtype = torch.float32 if full or device in ("cpu", "mps") else "auto"
+    network = transformers.AutoModelForCausalLM.from_pretrained(
+        source.model, dtype=dtype, device_map=device, **options
+    )
+    return (_with_adapter(network, source.adapter) if source.adapter else network).eval()
+
+
+def load_frozen(source: Source, device: str) -> Any:
+    network = load_plain(source, device, **_attention(source.model, device)).requires_grad_(False)
+    if device == "cpu":
+        speed_up(network, repack=is_packed(network))  # other architectures may read a weight directly
+    return network
+
+
+def is_packed(network: Any) -> bool:
+    return bool(network.config._attn_implementation == ATTENTION)
+
+
+def with_new_adapter(network: Any, rank: int, seed: int) -> Any:
+    """LoRA on every linear layer but the head, at scale 2."""
+    import peft
+
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        return peft.get_peft_model(network, config).eval()
+
+
+class Trainable:
+    """A network that a trainer changes and an engine samples from. Its `identity` follows its weights.
+
+    A model that comes with an adapter trains that adapter. Otherwise `rank` is that of a new one, or 0 to
+    train every weight.
+    """
+
+    def __init__(self, source: Source, device: str, rank: int, seed: int) -> None:
+        self.full = not (source.adapter or rank)
+        network = load_plain(source, device, full=self.full, **_attention(source.model, device))
+        self.network = network if source.adapter or self.full else with_new_adapter(network, rank, seed)
+        if device == "cpu":
+            speed_up(self.network, repack=False)
+        self.parameters = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+        self.origin = source.identity
+        self.changed()
+        self.first_identity = self.identity
+
+    def changed(self) -> None:
+        """Call after every change to `parameters`."""
+        total = hashlib.sha256()
+        for parameter in self.parameters.values():
+            total.update(parameter.detach().float().cpu().contiguous().numpy())
+        self.identity = digest(self.origin, total.hexdigest())
+
+    def save(self, folder: StrPath) -> None:
+        # peft would ask the hub whether the vocabulary was resized.
+        self.network.save_pretrained(str(folder), **{} if self.full else {"save_embedding_layers": False})
+
+
+def useless_adapter(adapter: StrPath, why: str) -> ValueError:
+    return ValueError(f"The adapter {adapter} would change nothing: {why}")
+
+
+def _attention(model: str, device: str) -> dict[str, Any]:
+    # "auto" spreads the layers over several devices, and the prefix store is on one.
+    packed = can_pack(transformers.AutoConfig.from_pretrained(model)) and device != "auto"
+    return {"attn_implementation": ATTENTION} if packed else {}
+
+
+def _with_adapter(network: Any, adapter: str) -> Any:
+    """peft skips weights whose names it does not find, with at most a warning."""
+    import peft
+
+    network = peft.PeftModel.from_pretrained(network, adapter, is_trainable=True)
+    loaded = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
+    with safe_open(Path(adapter) / "adapter_model.safetensors", "pt") as stored:
+        unused = sorted({name for name in stored.keys() if "lora_" in name} - loaded.keys())  # noqa: SIM118
+    if unused:
+        raise useless_adapter(
+            adapter, f"the model has no place for {len(unused)} weights, such as {unused[0]}."
+        )
+    if not any(weight.any() for name, weight in loaded.items() if "lora_A" not in name):
+        raise useless_adapter(adapter, "it is all zeros, as it was before training.")
+    return network

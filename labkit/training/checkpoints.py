@@ -1,0 +1,75 @@
+"""A policy's weights and optimiser, with its loop's state, as one safetensors file that is replaced whole."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from labkit.engine.networks import Trainable
+from labkit.paths import StrPath, check_version, replacing
+
+FORMAT_VERSION = 1
+_FORMAT = "labkit-checkpoint"
+
+
+def save_checkpoint(
+    path: StrPath,
+    settings: dict[str, Any],
+    weights: Trainable,
+    optimizer: torch.optim.Optimizer,
+    state: dict[str, Any],
+    step: int,
+) -> None:
+    tensors = {}
+    for name, parameter in weights.parameters.items():
+        for kind, tensor in {"weight": parameter, **optimizer.state.get(parameter, {})}.items():
+            tensors[f"{kind}/{name}"] = tensor.detach().cpu().contiguous()
+    # The header has a size limit, which a long run's records could pass.
+    tensors["state/"] = torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
+    header = {"format": _FORMAT, "version": str(FORMAT_VERSION), "settings": json.dumps(settings)}
+    with replacing(path) as scratch:
+        save_file(tensors, scratch, header | {"steps_done": str(step)})
+
+
+def load_checkpoint(
+    path: StrPath,
+    settings: dict[str, Any],
+    weights: Trainable,
+    optimizer: torch.optim.Optimizer,
+    state: dict[str, Any],
+) -> int:
+    """Restore the last three arguments, and return the number of steps done."""
+    stored: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    try:
+        with safe_open(Path(path).expanduser(), "pt") as file:
+            header = file.metadata() or {}
+            if header.get("format") != _FORMAT:
+                raise ValueError(f"{path} is not a labkit checkpoint.")
+            check_version(path, int(header["version"]), FORMAT_VERSION)
+            check_same_run(path, json.loads(header["settings"]), settings)
+            for key in file.keys():  # noqa: SIM118
+                kind, _, name = key.partition("/")
+                stored[name][kind] = file.get_tensor(key).clone()
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"{path} is not a labkit checkpoint: {error}") from None
+    with torch.no_grad():
+        for name, parameter in weights.parameters.items():
+            parameter.copy_(stored[name].pop("weight"))
+    weights.changed()
+    moments = {index: stored[name] for index, name in enumerate(weights.parameters) if stored[name]}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+    state.clear()
+    state.update(json.loads(stored[""]["state"].numpy().tobytes()))
+    return int(header["steps_done"])
+
+
+def check_same_run(path: StrPath, then: dict[str, Any], now: dict[str, Any]) -> None:
+    now = json.loads(json.dumps(now))
+    if differing := sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name)):
+        raise ValueError(
+            f"{path} is from a run that differs in: {', '.join(differing)}. Delete it, or use another path."
+        )

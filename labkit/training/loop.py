@@ -1,0 +1,64 @@
+"""The plainest use of a policy: sample groups on tasks, grade them, and update."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+
+from labkit.engine import Prompt
+from labkit.engine.requests import digest
+from labkit.paths import StrPath
+from labkit.tasks import Task, answer_prompt
+from labkit.tasks.rollouts import judge
+from labkit.training.policy import Policy
+
+Item = TypeVar("Item")
+
+
+def leave_one_out(rewards: Sequence[float]) -> list[float]:
+    """Each reward less the mean of the others. NaN marks a failed rollout: it gets 0, and is left out."""
+    values = np.asarray(rewards, float)
+    known = values[~np.isnan(values)]
+    if len(set(known)) < 2:
+        return [0.0] * len(values)
+    return np.nan_to_num(values - (known.sum() - values) / (len(known) - 1)).tolist()
+
+
+def draw_batch(items: Sequence[Item], size: int, seed: int, step: int) -> list[Item]:
+    """A step's own random batch, so that a resumed run meets the same ones."""
+    return random.Random(f"{seed} {step}").sample(items, min(size, len(items)))
+
+
+def reinforce(
+    policy: Policy,
+    tasks: Sequence[Task],
+    *,
+    steps: int,
+    prompt: Callable[[Task], Prompt] = answer_prompt,
+    batch: int = 16,
+    seed: int = 0,
+    checkpoint: StrPath | None = None,
+    **sampling: Any,
+) -> pl.DataFrame:
+    """Train on `batch` tasks a step, and return a record of each rollout. `sampling` goes to `generate`."""
+    sampling = {"n": 8, "temperature": 1.0} | sampling
+    if not tasks or min(steps, batch) < 1 or sampling["n"] < 2:
+        raise ValueError(
+            "reinforce needs tasks, at least one step and task a batch, and groups of 2 or more."
+        )
+    same = {"tasks": digest([(prompt(t), t.answers) for t in tasks]), "batch": batch, "loop_seed": seed}
+    state: dict[str, Any] = {"records": []}
+    for step in policy.steps(steps, checkpoint=checkpoint, state=state, settings=same | sampling):
+        chosen = draw_batch(tasks, batch, seed, step)
+        groups = policy.engine.generate([prompt(t) for t in chosen], seed=seed * 10**6 + step, **sampling)
+        graded = [[judge(t, r, policy.engine.cache) for r in g] for t, g in zip(chosen, groups, strict=True)]
+        update = policy.update(groups, [leave_one_out([score for score, _ in group]) for group in graded])
+        state["records"] += [
+            {"step": step, "task": task.id, "reply": reply.text, "score": score, "status": status}
+            | {"no_spread": update.no_spread, "kl": update.kl}
+            for task, group, grades in zip(chosen, groups, graded, strict=True)
+            for reply, (score, status) in zip(group, grades, strict=True)
+        ]
+    return pl.DataFrame(state["records"]).with_columns(pl.col("score").fill_nan(None))

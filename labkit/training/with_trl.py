@@ -1,0 +1,211 @@
+"""Supervised warm starts and plain GRPO, by TRL's own trainers.
+
+Both write an ordinary peft adapter or whole model into `out`. Called again with the same arguments, they
+resume from the last whole checkpoint, or return at once if they had finished.
+"""
+
+import math
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+from tqdm.auto import tqdm
+
+from labkit.engine import Engine, Prompt
+from labkit.engine.linear import speed_up
+from labkit.engine.networks import default_device, load_plain, with_new_adapter
+from labkit.engine.requests import as_messages, digest, split_reasoning
+from labkit.engine.tokens import Codec
+from labkit.paths import StrPath, read_document, refuse_if_used, write_document
+from labkit.tasks import Task, answer_prompt
+from labkit.training.checkpoints import check_same_run
+from labkit.training.loop import draw_batch
+
+FORMAT_VERSION = 1
+_IGNORED = -100
+
+
+def warm_start(
+    engine: Engine,
+    demonstrations: Sequence[tuple[Prompt, str]],
+    out: StrPath,
+    *,
+    steps: int,
+    lora_rank: int = 16,
+    learning_rate: float = 2e-4,
+    batch: int = 16,
+    seed: int = 0,
+    **config: Any,
+) -> Path:
+    """Teach the reply of each (prompt, reply) pair. `lora_rank=0` trains every weight.
+
+    `config` goes to `SFTConfig`. Prompts get exactly the tokens that the engine gives them.
+    """
+    engine.check_trainable()
+    codec = Codec(engine.source)
+    rows = []
+    for number, (prompt, reply) in enumerate(demonstrations, 1):
+        given = codec.encode(codec.render(as_messages(prompt)))
+        taught = [*codec.encode(reply), codec.tokenizer.eos_token_id]
+        if len(given + taught) > codec.context:
+            raise ValueError(f"Demonstration {number} is longer than the model's {codec.context} tokens.")
+        rows.append({"input_ids": given + taught, "labels": [_IGNORED] * len(given) + taught})
+    own = {"max_steps": steps, "learning_rate": learning_rate, "max_length": None, "seed": seed}
+    own |= {"per_device_train_batch_size": batch, "warmup_steps": math.ceil(steps / 20)}
+    return _train("SFT", engine, codec, rows, out, lora_rank, own | config)
+
+
+def grpo(
+    engine: Engine,
+    tasks: Sequence[Task],
+    out: StrPath,
+    *,
+    steps: int,
+    prompt: Callable[[Task], Prompt] = answer_prompt,
+    lora_rank: int = 16,
+    learning_rate: float = 1e-4,
+    batch: int = 16,
+    n: int = 8,
+    max_tokens: int = 256,
+    seed: int = 0,
+    **config: Any,
+) -> Path:
+    """GRPO on the tasks' scores, with `batch` groups of `n` a step. `config` goes to `GRPOConfig`."""
+    engine.check_trainable()
+    if not tasks or steps < 1:
+        raise ValueError("GRPO needs at least one task and one step.")
+    codec = Codec(engine.source)
+    form = (lambda messages: messages) if codec.tokenizer.chat_template else codec.render
+    prompts = [form(as_messages(prompt(task))) for task in tasks]
+    # The order is fixed here, because TRL's own shuffling starts again when a run resumes.
+    rows = [
+        {"prompt": prompts[index], "task": index, "answers": tasks[index].answers}
+        for step in range(steps)
+        for index in draw_batch(range(len(tasks)), batch, seed, step)
+    ]
+
+    def score(completions: list[Any], task: list[int], **_: Any) -> list[float]:
+        texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
+        return [
+            tasks[i].score(split_reasoning(text)[1], cache=engine.cache)
+            for i, text in zip(task, texts, strict=True)
+        ]
+
+    own = {"max_steps": steps, "learning_rate": learning_rate, "lr_scheduler_type": "constant", "seed": seed}
+    own |= {"per_device_train_batch_size": len(rows) // steps * n, "num_generations": n}
+    own |= {"max_completion_length": max_tokens, "shuffle_dataset": False}
+    settings = own | {"chat_template_kwargs": codec.options} | config
+    return _train("GRPO", engine, codec, rows, out, lora_rank, settings, reward_funcs=score)
+
+
+def _train(
+    kind: str,
+    engine: Engine,
+    codec: Codec,
+    rows: list[dict[str, Any]],
+    out: StrPath,
+    lora_rank: int,
+    config: dict[str, Any],
+    **arguments: Any,
+) -> Path:
+    if not rows or config["max_steps"] < 1 or lora_rank < 0:
+        raise ValueError("Training needs at least one example and one step, and a lora_rank of 0 or more.")
+    folder = Path(out).expanduser()
+    settings = {"kind": kind, "model": engine.source.identity, "data": digest(rows), "lora_rank": lora_rank}
+    progress = _Progress(folder, settings | config)
+    if progress.finished:
+        return folder
+    _turn_telemetry_off()
+    import datasets
+    import transformers
+    import trl
+
+    datasets.disable_progress_bars()
+    device, full = engine.device or default_device(), not (lora_rank or engine.source.adapter)
+    network = load_plain(engine.source, device, full=full)
+    if lora_rank and not engine.source.adapter:
+        network = with_new_adapter(network, lora_rank, config["seed"])
+    if device == "cpu":
+        speed_up(network, repack=False)
+    defaults = {"use_cpu": device == "cpu", "bf16": device.startswith("cuda"), "report_to": "none"}
+    defaults |= {"disable_tqdm": True, "logging_steps": 1}
+    # transformers renamed this setting within version 5.
+    renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+    defaults["activation_checkpointing" if renamed else "gradient_checkpointing"] = device != "cpu"
+    saving = {"save_steps": math.ceil(config["max_steps"] / 10), "save_total_limit": 2}
+    trainer = getattr(trl, f"{kind}Trainer")(
+        network,
+        args=getattr(trl, f"{kind}Config")(str(folder / "checkpoints"), **defaults | saving | config),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=codec.tokenizer,
+        callbacks=[_callback(kind, progress)],
+        **arguments,
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    if trainer.is_world_process_zero():
+        progress.write(progress.step)
+    trainer.train(str(folder / "checkpoints" / f"checkpoint-{progress.step}") if progress.step else None)
+    if trainer.is_world_process_zero():
+        network.save_pretrained(folder, **{} if full else {"save_embedding_layers": False})
+        if full:
+            codec.tokenizer.save_pretrained(folder)
+        history = [row for row in trainer.state.log_history if "loss" in row]
+        pl.DataFrame(history, infer_schema_length=None).write_parquet(folder / "history.parquet")
+        progress.write(config["max_steps"], finished=True)
+        shutil.rmtree(folder / "checkpoints")
+    trainer.accelerator.wait_for_everyone()
+    return folder
+
+
+class _Progress:
+    """The trainer's checkpoints are not written atomically, so this names the last one that is whole."""
+
+    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+        # Not a .json file, so that it is no part of the model's identity.
+        self.path, self.settings = folder / "progress.labkit", settings
+        self.step, self.finished = 0, False
+        if self.path.exists():
+            stored = read_document(self.path, "training", FORMAT_VERSION)
+            check_same_run(folder, stored["settings"], settings)
+            self.step, self.finished = stored["step"], stored["finished"]
+        else:
+            refuse_if_used(folder)
+
+    def write(self, step: int, *, finished: bool = False) -> None:
+        content = {"settings": self.settings, "step": step, "finished": finished}
+        write_document(self.path, "training", FORMAT_VERSION, content)
+
+
+def _callback(name: str, progress: _Progress) -> Any:
+    import transformers
+
+    class Callback(transformers.TrainerCallback):
+        def on_train_begin(self, _args: Any, state: Any, _control: Any, **_: Any) -> None:
+            # transformers' own bar prints a line for every step that it logs.
+            self.bar = tqdm(None, name, state.max_steps, initial=state.global_step, delay=3, leave=False)
+
+        def on_step_begin(self, args: Any, state: Any, _control: Any, **_: Any) -> None:
+            transformers.set_seed(int(digest(args.seed, state.global_step, args.process_index), 16) % 2**31)
+
+        def on_step_end(self, *_args: Any, **_: Any) -> None:
+            self.bar.update()
+
+        def on_save(self, _args: Any, state: Any, _control: Any, **_: Any) -> None:
+            if state.is_world_process_zero:
+                progress.write(state.global_step)
+
+        def on_train_end(self, *_args: Any, **_: Any) -> None:
+            self.bar.close()
+
+    return Callback()
+
+
+def _turn_telemetry_off() -> None:
+    """TRL's trainers report their use to the hub, unless the user has decided otherwise."""
+    from huggingface_hub import constants
+
+    if "HF_HUB_DISABLE_TELEMETRY" not in os.environ:
+        constants.HF_HUB_DISABLE_TELEMETRY = True

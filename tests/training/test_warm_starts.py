@@ -1,0 +1,74 @@
+import shutil
+
+import polars as pl
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+
+from labkit import Engine, Task
+from labkit.engine import Cache, ReplayMiss
+from labkit.training import Policy, grpo, warm_nano, warm_start
+
+PAIRS = [("ping", "pong"), ("left", "right 7")]
+
+
+@pytest.mark.parametrize("rank", [0, 16])
+def test_a_warm_start_teaches_replies_and_their_end(model, rank, tmp_path):
+    settings = {"steps": 80, "lora_rank": rank, "learning_rate": 1e-2}
+    out = warm_start(Engine(model), PAIRS, tmp_path / "out", **settings)
+    engine = Engine(model, adapter=out) if rank else Engine(out)
+    replies = engine.generate([prompt for prompt, _ in PAIRS], max_tokens=12)
+    assert [(r.text, r.status) for [r] in replies] == [(reply, "ok") for _, reply in PAIRS]
+    # A policy goes on from there, and measures its divergence from there.
+    policy = Policy(engine, lora_rank=rank)
+    groups = engine.generate(["ping"], n=2, temperature=3, max_tokens=3, seed=5)
+    update = policy.update(groups, [[1, -1]])
+    assert (update.kl, update.first_ratio) == pytest.approx((0, 1), abs=1e-3)
+    with pytest.raises(ValueError, match="differs in: data"):
+        warm_start(Engine(model), PAIRS[:1], out, **settings)
+
+
+def test_only_the_replies_count_in_the_loss(model, tmp_path):
+    out = warm_start(Engine(model), PAIRS[:1], tmp_path / "out", steps=1)
+    tokens = torch.tensor([[*transformers.AutoTokenizer.from_pretrained(model).encode("pingpong"), 0]])
+    logits = transformers.AutoModelForCausalLM.from_pretrained(model)(tokens).logits
+    expected = torch.nn.functional.cross_entropy(logits[0, 3:-1], tokens[0, 4:]).item()
+    assert pl.read_parquet(out / "history.parquet")["loss"].item() == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_folder_in_use_and_an_overlong_demonstration_are_refused(model, tmp_path):
+    with pytest.raises(FileExistsError):
+        warm_start(Engine(model), PAIRS, model, steps=1)
+    with pytest.raises(ValueError, match="Demonstration 3 is longer"):
+        warm_start(Engine(model), [*PAIRS, ("x" * 700, "y")], tmp_path / "out", steps=1)
+
+
+def test_trl_reports_nothing_to_the_hub(model, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setattr("huggingface_hub.utils._telemetry._start_telemetry_thread", pytest.fail)
+    warm_start(Engine(model), PAIRS, tmp_path / "out", steps=1)
+    assert constants.HF_HUB_DISABLE_TELEMETRY
+
+
+def test_nano_is_an_ordinary_checkpoint_that_ships_and_that_grpo_can_train(tmp_path):
+    pairs = [("even", "0"), ("even", "2"), ("odd", "1"), ("odd", "3")]
+    folder = warm_nano(pairs, steps=30, cache=Cache(tmp_path / "cache"))
+    assert 0.8e6 < transformers.AutoModelForCausalLM.from_pretrained(folder).num_parameters() < 1.2e6
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert tokenizer.decode(tokenizer.encode("unseen 한글 12")) == "unseen 한글 12"
+
+    shipped = shutil.copytree(folder, tmp_path / "recordings" / "notebook" / folder.name)
+    replaying = Cache(tmp_path / "empty", mode="replay-only", recordings=tmp_path / "recordings")
+    assert warm_nano(pairs, steps=30, cache=replaying) == shipped
+    with pytest.raises(ReplayMiss, match="nano model"):
+        warm_nano(pairs[1:], steps=30, cache=replaying)
+
+    tasks = [Task("0", "even", "0", "math"), Task("1", "odd", "3", "math")]
+    settings = {"steps": 15, "batch": 2, "max_tokens": 2, "lora_rank": 0, "learning_rate": 2e-4}
+    trained = grpo(Engine(folder), tasks, tmp_path / "grpo", prompt=lambda task: task.prompt, **settings)
+    rewards = pl.read_parquet(trained / "history.parquet")["reward"]
+    assert rewards[:2].mean() < 0.75 < 0.9 < rewards[-5:].mean()
+    assert [r.text for [r] in Engine(trained).generate(["even", "odd"], max_tokens=2)] == ["0", "3"]
