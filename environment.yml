@@ -15,6 +15,7 @@ dependencies:
   - ipywidgets>=8.1
   - joblib>=1.4
   - jupyterlab>=4.3
+  - markdown-it-py>=3
   - matplotlib-base>=3.9
   - nbformat>=5.10
   - numpy>=2
@@ -23,6 +24,7 @@ dependencies:
   - peft>=0.18
   - polars>=1.40
   - pooch>=1.8
+  - pyarrow>=21
   - pydantic>=2.10
   - pytorch>=2.13
   - pyyaml>=6

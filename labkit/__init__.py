@@ -15,6 +15,10 @@ _HOMES = {
     "run_python": "labkit.tasks",
     "Handbook": "labkit.routing",
     "read_log": "labkit.routing",
+    "SectionIndex": "labkit.library",
+    "SkillLedger": "labkit.selfplay",
+    "learnability": "labkit.selfplay",
+    "proposer_reward": "labkit.selfplay",
 }
 __all__ = list(_HOMES)
 

@@ -80,12 +80,15 @@ def test_without_public_data_only_the_claims_that_need_it_are_not_run(tmp_path, 
 
 @pytest.mark.slow
 @each_notebook
-def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, small_model, public):
+def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, root, small_model, public):
     from labkit.tasks import public_tasks
 
     short = {"substitute": small_model, "test_tasks": 1, "survey_tasks": 1, "held_out_tasks": 2}
     short |= {"nano_steps": 2, "lora_steps": 2, "lora_seeds": 1, "batch": 2}
-    if path.stem != "00_tour":
+    if path.stem == "03_r2orch":
+        short = {"substitute": small_model, "survey_tasks": 1, "simulated_runs": 2, "audit_groups": 3}
+        short |= {"families": ["shop:2"], "skill_folder": root / "data" / "skills" / "audit"}
+    elif path.stem != "00_tour":
         public(public_tasks, "gsm8k")
         short = {
             "substitute": small_model,

@@ -13,6 +13,8 @@ import nbformat
 from labkit.lab import parameters
 from labkit.paths import SHIPPED, replacing
 
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
 
 def find(wanted: Sequence[str]) -> list[Path]:
     """Paths, or numbers such as 01. With none, every numbered notebook."""
@@ -88,8 +90,10 @@ def refresh(path: Path, folder: Path) -> None:
     notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
-        for output in cell.get("outputs", []):
-            if "application/vnd.jupyter.widget-view+json" in output.get("data", {}):
+        for output in list(cell.get("outputs", [])):
+            if _WIDGET in output.get("data", {}) and "%|" in output.data.get("text/plain", "")[:80]:
+                cell.outputs.remove(output)  # a progress bar
+            elif _WIDGET in output.get("data", {}):
                 output.data = {"text/plain": "[Run this cell in JupyterLab to use the widget.]"}
     with replacing(path) as scratch:
         nbformat.write(notebook, scratch)

@@ -11,6 +11,7 @@ from typing import Any
 from labkit.engine.requests import digest
 from labkit.tasks.gazetteer import TOWNS
 from labkit.tasks.task import Task
+from labkit.tasks.worlds import WORLDS
 
 LEVELS = (1, 2, 3)
 _SPLITS = ("dev", "train", "test")
@@ -117,21 +118,19 @@ def generate_tasks(
     family: str, count: int, *, level: int = 1, split: str = "dev", seed: int = 0
 ) -> list[Task]:
     """`count` different tasks. Asking for more gives the same ones first."""
-    if family not in FAMILIES or level not in LEVELS or split not in _SPLITS:
-        raise ValueError(
-            f"Choose a family in {list(FAMILIES)}, a level in {LEVELS} and a split in {_SPLITS}."
-        )
+    makers: dict[str, Callable[..., Any]] = {**FAMILIES, **WORLDS}
+    if family not in makers or level not in LEVELS or split not in _SPLITS:
+        raise ValueError(f"Choose a family in {list(makers)}, a level in {LEVELS} and a split in {_SPLITS}.")
     rng = random.Random(f"{family} {level} {seed}")
     tasks: dict[str, Task] = {}
     misses = 0
     while len(tasks) < count:
-        prompt, answer = FAMILIES[family](rng, level)
+        prompt, answer, *world = makers[family](rng, level)
         key = digest(prompt)
         if _SPLITS[int(key, 16) % 3] == split and prompt not in tasks:
             grader = "code" if family == "functions" else "math" if answer.lstrip("-").isdigit() else "short"
-            tasks[prompt] = Task(
-                f"{family}-{key[:10]}", prompt, answer, grader, family, split, {"level": level}
-            )
+            meta = {"level": level} | ({"world": world[0]} if world else {})
+            tasks[prompt] = Task(f"{family}-{key[:10]}", prompt, answer, grader, family, split, meta)
             misses = 0
         elif (misses := misses + 1) > 3000:
             raise ValueError(f"{family} at level {level} has only {len(tasks)} {split} tasks.")

@@ -24,6 +24,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 _SIZES = {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 4, "num_attention_heads": 4}
+_SPREAD = 0.06  # of the first weights. At the usual 0.02, a model this narrow is slow to learn to copy.
 
 
 def warm_nano(
@@ -47,7 +48,7 @@ def warm_nano(
             )
             transformers.AutoTokenizer.from_pretrained(blank).save_pretrained(folder)
 
-    key = "nano-" + digest(RECIPE_VERSION, pairs, steps, seed)[:16]
+    key = "nano-" + digest(RECIPE_VERSION, _SIZES, _SPREAD, pairs, steps, seed)[:16]
     return (cache or Cache()).folder(key, make, f"a nano model warm-started for {steps} steps")
 
 
@@ -70,7 +71,7 @@ def _build(folder: Path, texts: Iterable[str], seed: int) -> None:
     ).save_pretrained(folder)
     tokens = {"vocab_size": core.get_vocab_size(), "bos_token_id": None, "eos_token_id": 0}
     config = transformers.LlamaConfig(
-        **_SIZES, **tokens, max_position_embeddings=1024, tie_word_embeddings=True
+        **_SIZES, **tokens, initializer_range=_SPREAD, max_position_embeddings=1024, tie_word_embeddings=True
     )
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)

@@ -42,17 +42,22 @@ def warm_start(
 ) -> Path:
     """Teach the reply of each (prompt, reply) pair. `lora_rank=0` trains every weight.
 
-    `config` goes to `SFTConfig`. Prompts get exactly the tokens that the engine gives them.
+    `config` goes to `SFTConfig`. Prompts get exactly the tokens that the engine gives them. A pair
+    that continues the one before it joins its row, so an episode's turns cost one pass.
     """
     engine.check_trainable()
     codec = Codec(engine.source)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for number, (prompt, reply) in enumerate(demonstrations, 1):
         given = codec.encode(codec.render(as_messages(prompt)))
         taught = [*codec.encode(reply), codec.tokenizer.eos_token_id]
         if len(given + taught) > codec.context:
             raise ValueError(f"Demonstration {number} is longer than the model's {codec.context} tokens.")
-        rows.append({"input_ids": given + taught, "labels": [_IGNORED] * len(given) + taught})
+        labels = []
+        if rows and given[: len(rows[-1]["input_ids"])] == rows[-1]["input_ids"]:
+            labels = rows.pop()["labels"]
+        labels += [_IGNORED] * (len(given) - len(labels)) + taught
+        rows.append({"input_ids": given + taught, "labels": labels})
     own = {"max_steps": steps, "learning_rate": learning_rate, "max_length": None, "seed": seed}
     own |= {"per_device_train_batch_size": batch, "warmup_steps": math.ceil(steps / 20)}
     return _train("SFT", engine, codec, rows, out, lora_rank, own | config)

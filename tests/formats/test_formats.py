@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from labkit import Engine, Handbook, run_python
+from labkit import Engine, Handbook, SectionIndex, SkillLedger, run_python
 from labkit.engine import Cache, Reply
 from labkit.lab import claims
 from labkit.training import Policy, grid, warm_start
@@ -49,6 +49,21 @@ def test_a_grids_cell(tmp_path, monkeypatch):
     monkeypatch.setattr(grid, "ALGORITHM_VERSION", 1)
     cache = Cache(tmp_path, mode="replay-only", recordings=V1)
     assert grid.run_grid(trial, {"a": {"rate": 0.5}}, [2], cache=cache).rows() == [(2.5, "a", 2)]
+
+
+def test_a_skill_ledger():
+    ledger = SkillLedger.load(V1 / "skill_ledger.json")
+    assert (ledger.gains("s").tolist(), ledger.cycle, ledger.rule) == ([0.5, -1], 1, "strict")
+
+
+def test_a_section_index():
+    [hit] = SectionIndex.load(V1 / "index").search("grinding")
+    assert (hit.trail, hit.text, hit.source, hit.licence) == (
+        ("Coffee", "Grind"),
+        "Finely.",
+        "a/SKILL.md",
+        "MIT",
+    )
 
 
 def test_a_runs_claims():

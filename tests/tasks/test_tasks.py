@@ -84,7 +84,7 @@ def test_a_split_obeys_the_file_and_never_shares_a_prompt():
     assert not {task.prompt for task in train} & {task.prompt for task in test}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "shop", "errand"])
 def test_generated_splits_are_disjoint_and_stable(family):
     for level in LEVELS:
         splits = [generate_tasks(family, 12, level=level, split=split) for split in ("dev", "train", "test")]

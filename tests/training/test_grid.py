@@ -91,5 +91,5 @@ def test_the_golden_run(root):
     records = reinforce(policy, tasks, steps=4, batch=2, prompt=lambda task: task.prompt, max_tokens=3)
     steps = records.group_by("step", maintain_order=True).agg(pl.col("score").sum(), pl.col("kl").first())
     assert grid.ALGORITHM_VERSION == 1
-    assert steps["score"].to_list() == [10, 8, 10.5, 7.5]
-    assert steps["kl"].to_list() == pytest.approx([0, 0.05692, 0.02968, 0.31584], rel=0.01, abs=1e-6)
+    assert steps["score"].to_list() == [8.5, 6.5, 6.5, 9.5]
+    assert steps["kl"].to_list() == pytest.approx([0, 0.001867, 0.003204, 0.006375], rel=0.01, abs=1e-6)

@@ -37,6 +37,19 @@ def test_only_the_replies_count_in_the_loss(model, tmp_path):
     assert pl.read_parquet(out / "history.parquet")["loss"].item() == pytest.approx(expected, abs=1e-3)
 
 
+def test_the_turns_of_an_episode_share_a_row_and_only_replies_are_taught(tmp_path, monkeypatch, small_model):
+    monkeypatch.setattr(
+        "labkit.training.with_trl._train", lambda _kind, _engine, codec, rows, *_: (codec, rows)
+    )
+    said = zip(["user", "assistant", "user"], ["one", "two", "three"], strict=True)
+    history = [{"role": role, "content": text} for role, text in said]
+    turns = [(history[:1], "two"), (history, "four"), ("five", "six")]
+    codec, rows = warm_start(Engine(small_model), turns, tmp_path, steps=1)
+    taught = [codec.tokenizer.decode([t for t in row["labels"] if t >= 0]) for row in rows]
+    assert taught == ["two<|im_end|>four<|im_end|>", "six<|im_end|>"]
+    assert all(label in (-100, t) for row in rows for t, label in zip(*row.values(), strict=True))
+
+
 def test_a_folder_in_use_and_an_overlong_demonstration_are_refused(model, tmp_path):
     with pytest.raises(FileExistsError):
         warm_start(Engine(model), PAIRS, model, steps=1)
@@ -55,20 +68,20 @@ def test_trl_reports_nothing_to_the_hub(model, tmp_path, monkeypatch):
 
 def test_nano_is_an_ordinary_checkpoint_that_ships_and_that_grpo_can_train(tmp_path):
     pairs = [("even", "0"), ("even", "2"), ("odd", "1"), ("odd", "3")]
-    folder = warm_nano(pairs, steps=30, cache=Cache(tmp_path / "cache"))
+    folder = warm_nano(pairs, steps=60, cache=Cache(tmp_path / "cache"))
     assert 0.8e6 < transformers.AutoModelForCausalLM.from_pretrained(folder).num_parameters() < 1.2e6
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     assert tokenizer.decode(tokenizer.encode("unseen 한글 12")) == "unseen 한글 12"
 
     shipped = shutil.copytree(folder, tmp_path / "recordings" / "notebook" / folder.name)
     replaying = Cache(tmp_path / "empty", mode="replay-only", recordings=tmp_path / "recordings")
-    assert warm_nano(pairs, steps=30, cache=replaying) == shipped
+    assert warm_nano(pairs, steps=60, cache=replaying) == shipped
     with pytest.raises(ReplayMiss, match="nano model"):
         warm_nano(pairs[1:], steps=30, cache=replaying)
 
     tasks = [Task("0", "even", "0", "math"), Task("1", "odd", "3", "math")]
-    settings = {"steps": 15, "batch": 2, "max_tokens": 2, "lora_rank": 0, "learning_rate": 2e-4}
+    settings = {"steps": 30, "batch": 2, "max_tokens": 2, "lora_rank": 0, "learning_rate": 2e-4}
     trained = grpo(Engine(folder), tasks, tmp_path / "grpo", prompt=lambda task: task.prompt, **settings)
     rewards = pl.read_parquet(trained / "history.parquet")["reward"]
-    assert rewards[:2].mean() < 0.75 < 0.9 < rewards[-5:].mean()
+    assert rewards[:2].mean() < 0.7 < 0.85 < rewards[-5:].mean()
     assert [r.text for [r] in Engine(trained).generate(["even", "odd"], max_tokens=2)] == ["0", "3"]

@@ -1,0 +1,150 @@
+"""A skill is a `SKILL.md`: YAML front matter, then Markdown. It is read leniently and written strictly."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import yaml
+
+from labkit.paths import StrPath, replacing
+from labkit.tasks.tables import read_table, read_text
+
+log = logging.getLogger("labkit")
+
+MAX_SKILL_BYTES = 2_000_000
+_TOO_LARGE = "it is over the limit of 2 MB"
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?\n)??(?:---|\.\.\.)[ \t]*(?:\n|\Z)", re.DOTALL)
+_COLUMNS = {
+    "text": ("text", "content", "contents", "markdown", "body", "skill_md", "skill"),
+    "source": ("source", "path", "file_path", "file", "url", "id"),
+    "repository": ("repository", "repo", "repo_name", "repo_full_name", "full_name"),
+    "licence": ("licence", "license"),
+    "name": ("name", "title"),
+    "description": ("description",),
+}
+
+
+@dataclass(frozen=True)
+class Skill:
+    """`source` says where it came from: in a folder, its path from there."""
+
+    name: str
+    description: str
+    body: str
+    source: str = ""
+    repository: str = ""
+    licence: str = ""
+
+    @classmethod
+    def parse(cls, text: str, source: str = "", **known: str) -> Self:
+        """`known` fills in the fields that the front matter lacks."""
+        text = re.sub(r"\r\n?", "\n", text).removeprefix("\ufeff")
+        front = _FRONT_MATTER.match(text)
+        fields = _read_fields((front[1] or "").replace("\xa0", " ")) if front else {}
+        body = text[front.end() :] if front and (fields or not front[1]) else text
+        return cls(
+            fields.get("name") or known.get("name") or Path(source).parent.name or Path(source).stem,
+            fields.get("description") or known.get("description", ""),
+            body.lstrip("\n").rstrip(),
+            source,
+            known.get("repository", ""),
+            fields.get("license") or fields.get("licence") or known.get("licence", ""),
+        )
+
+    def write(self, folder: StrPath) -> Path:
+        """Write `<folder>/<name>/SKILL.md`, and return its path."""
+        if len(self.name) > 64 or not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", self.name):
+            raise ValueError(
+                f"{self.name!r:.80} must have 1 to 64 lowercase letters, digits or single inner hyphens."
+            )
+        if not self.description.strip() or len(self.description) > 1024:
+            raise ValueError(f"The description of {self.name} must have 1 to 1,024 characters.")
+        fields = {"name": self.name, "description": self.description}
+        fields |= {"license": self.licence} if self.licence else {}
+        front = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=2000)
+        with replacing(path := Path(folder).expanduser() / self.name / "SKILL.md") as scratch:
+            scratch.write_text(f"---\n{front}---\n\n{self.body}\n", "utf-8")
+        return path
+
+
+def read_skills(path: StrPath) -> list[Skill]:
+    """Every `SKILL.md` under a folder, one Markdown file, or a table with a skill's text in each row.
+
+    In a folder, a skill's repository is the first folder on its path.
+    """
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(f"There is no folder or table of skills at {path}.")
+    if path.is_dir():
+        skills = [skill for file in _find(path) if (skill := _read_file(file, path))]
+    elif path.suffix.lower() == ".md":
+        skills = list(filter(None, [_read_file(path, path.parent)]))
+    else:
+        skills = list(_read_rows(path))
+    if not skills:
+        hint = (
+            "Put a SKILL.md in it, or in a folder inside it." if path.is_dir() else "It has no usable text."
+        )
+        raise ValueError(f"{path} holds no skill. {hint}")
+    return skills
+
+
+def _find(folder: Path) -> list[Path]:
+    """Links are followed, since skills are often installed as links, but no folder is entered twice."""
+    found, entered = [], set()
+    for parent, folders, names in os.walk(
+        folder, onerror=lambda e: _skip(e.filename, e.strerror), followlinks=True
+    ):
+        if (real := os.path.realpath(parent)) in entered:
+            folders.clear()
+            continue
+        entered.add(real)
+        folders.sort()
+        found += [Path(parent, name) for name in sorted(names) if name.lower() == "skill.md"]
+    return found
+
+
+def _read_file(file: Path, folder: Path) -> Skill | None:
+    try:
+        text = read_text(file) if file.stat().st_size <= MAX_SKILL_BYTES else None
+        problem = (
+            _TOO_LARGE if text is None else "" if text.strip() and "\0" not in text else "it holds no text"
+        )
+    except OSError as error:
+        text, problem = None, error.strerror or "it cannot be read"
+    if problem or text is None:
+        _skip(file, problem)
+        return None
+    source = file.relative_to(folder)
+    name = file.resolve().parent.name if file.name.lower() == "skill.md" else file.stem
+    return Skill.parse(text, source.as_posix(), name=name, repository="".join(source.parent.parts[:1]))
+
+
+def _read_rows(path: Path) -> Iterator[Skill]:
+    table = read_table(path, _COLUMNS)
+    columns = {name: table.text(name).fill_null("") for name in _COLUMNS if name in table.frame.columns}
+    for place, *values in zip(table.places, *columns.values(), strict=True):
+        row = dict(zip(columns, values, strict=True))
+        text, source = row.pop("text"), row.pop("source", "") or f"{table.unit} {place}"
+        if not text or len(text.encode()) > MAX_SKILL_BYTES:
+            _skip(f"{path}, {source}", _TOO_LARGE if text else "it holds no text")
+        else:
+            yield Skill.parse(text, source, **row)
+
+
+def _skip(what: object, why: object) -> None:
+    log.warning("Skipped %s: %s.", what, why)
+
+
+def _read_fields(front: str) -> dict[str, str]:
+    """Every value stays text. Front matter that is not valid YAML is read as `key: value` lines."""
+    try:
+        fields = yaml.load(front, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        fields = {key: value.strip("\"' ") for key, value in re.findall(r"(?m)^([\w-]+):[ \t]*(.*)", front)}
+    pairs = fields.items() if isinstance(fields, dict) else ()
+    return {key.lower(): value.strip() if isinstance(value, str) else "" for key, value in pairs}

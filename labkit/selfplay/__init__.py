@@ -1,0 +1,12 @@
+"""R2Orch: a Director that builds agent graphs, a learnability curriculum, and the withdrawal of skills.
+
+The Director and its training loop load torch, so they are imported from `director` and `loop`.
+"""
+
+from labkit.selfplay.audit import audit_skills
+from labkit.selfplay.curriculum import Proposer, learnability, proposer_reward
+from labkit.selfplay.graph import Graph
+from labkit.selfplay.withdrawal import SkillLedger
+from labkit.selfplay.workers import Workers
+
+__all__ = ["Graph", "Proposer", "SkillLedger", "Workers", "audit_skills", "learnability", "proposer_reward"]

@@ -1,0 +1,128 @@
+"""What an agent can be told to do: answer, calculate, run Python, search, or act in the task's world."""
+
+import ast
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from labkit.engine import Call, Engine, Episode, Message, Reply
+from labkit.tasks import PassageSearch, Task, answer_prompt, extract_code, run_python
+from labkit.tasks.prompting import chat
+
+_NOTE_LENGTH = 400
+_OPERATORS: dict[type, Callable[..., Any]] = {ast.Add: operator.add, ast.Sub: operator.sub}
+_OPERATORS |= {ast.Mult: operator.mul, ast.Div: operator.truediv, ast.USub: operator.neg}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A task, with the notes that other agents sent, and the means to work on it."""
+
+    task: Task
+    notes: tuple[str, ...]
+    instruction: str
+    engine: Engine
+    search: PassageSearch
+    answer_tokens: int
+    code_tokens: int
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.task.prompt, *self.notes])
+
+    def call(self, messages: list[Message], **settings: Any) -> Call:
+        if self.instruction:
+            messages = [
+                {"role": "system", "content": f"{self.instruction}\n{messages[0]['content']}"},
+                *messages[1:],
+            ]
+        return Call(self.engine, messages, **settings)
+
+
+@dataclass(frozen=True)
+class Work:
+    """`answer` counts if this agent is the output. `note` is what it sends on."""
+
+    answer: str
+    note: str
+    replies: tuple[Reply, ...]
+
+    @property
+    def failed(self) -> bool:
+        return any(reply.status == "error" for reply in self.replies)
+
+
+def answer(job: Job) -> Episode[Work]:
+    limit = job.code_tokens if job.task.grader == "code" else job.answer_tokens
+    [reply] = yield job.call(answer_prompt(replace(job.task, prompt=job.text)), max_tokens=limit)
+    return Work(reply.text.strip(), f"Suggested answer: {reply.text.strip()}", (reply,))
+
+
+def calculator(job: Job) -> Episode[Work]:
+    [reply] = yield job.call(
+        chat(__package__, "calculator", job.text), max_tokens=2 * job.answer_tokens, stop=["=", "\n"]
+    )
+    value = calculate(reply.text)
+    return Work(value, f"Code result: {value or 'nothing'}", (reply,))
+
+
+def python(job: Job) -> Episode[Work]:
+    """Run a line that prints the answer. A task that asks for code gets the code, if it loads."""
+    if job.task.grader == "code":
+        work = yield from answer(job)
+        run = run_python(extract_code(work.answer), cache=job.engine.cache)
+        return replace(work, note=f"{work.note}\nCode result: {'it loads' if run.passed else 'it fails'}")
+    [reply] = yield job.call(chat(__package__, "python", job.text), max_tokens=job.code_tokens)
+    run = run_python(extract_code(reply.text), cache=job.engine.cache)
+    printed = run.stdout.strip()[:_NOTE_LENGTH] if run.passed else ""
+    return Work(printed, f"Code result: {printed or 'nothing'}", (reply,))
+
+
+def search(job: Job) -> Episode[Work]:
+    """Fetch the best passage that no sender has, and answer from it."""
+    seen = [note.removeprefix("Search result: ") for note in job.notes if note.startswith("Search result: ")]
+    note = f"Search result: {job.search.next_hop(job.task.prompt, seen) or 'nothing'}"
+    return (yield from _answer_from(job, note, []))
+
+
+def act(job: Job) -> Episode[Work]:
+    """Take actions in the task's world until none is left, and answer from what was seen last."""
+    place = world = job.task.meta.get("world") or {"view": "nothing"}
+    replies = []
+    while actions := place.get("actions"):
+        # The actions are choices, and are not listed: shown a list, small models take its last item.
+        asked = chat(__package__, "act", "\n".join([world["goal"], *job.notes, place["view"]]))
+        [reply] = yield job.call(asked, choices=list(actions))
+        replies.append(reply)
+        place = actions.get(reply.text, {"view": "nothing"})  # a failed reply has no text
+    return (yield from _answer_from(job, f"Observation: {place['view']}", replies))
+
+
+ROLES: dict[str, Callable[[Job], Episode[Work]]] = {
+    role.__name__: role for role in (answer, calculator, python, search, act)
+}
+
+
+def calculate(expression: str) -> str:
+    """The value of plain arithmetic, or nothing. No code is run."""
+
+    def value(node: ast.expr) -> float:
+        match node:
+            case ast.Constant(int() | float() as number):
+                return number
+            case ast.BinOp(left, sign, right):
+                return _OPERATORS[type(sign)](value(left), value(right))
+            case ast.UnaryOp(sign, operand):
+                return _OPERATORS[type(sign)](value(operand))
+        raise ValueError(expression)
+
+    try:
+        return f"{value(ast.parse(expression.strip().replace('×', '*'), mode='eval').body):.15g}"
+    except (SyntaxError, ValueError, KeyError, ArithmeticError, RecursionError, MemoryError):
+        return ""
+
+
+def _answer_from(job: Job, note: str, replies: list[Reply]) -> Episode[Work]:
+    work = yield from answer(replace(job, notes=(*job.notes, note)))
+    return Work(work.answer, note, (*replies, *work.replies))
