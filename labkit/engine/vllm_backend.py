@@ -61,8 +61,9 @@ class VllmBackend:
             "enable_prefix_caching": True,
             "generation_config": "vllm",  # not the model's stored sampling settings
             "gpu_memory_utilization": memory_share / 2 if trained else memory_share,
-            "dtype": "auto" if torch.cuda.is_available() else "float32",
         }
+        if not torch.cuda.is_available():  # the CPU build dies when it splits the prompt of a seeded request
+            settings |= {"dtype": "float32", "enable_chunked_prefill": False}
         if rank := _lora_rank(source, trained):
             settings |= {"enable_lora": True, "max_lora_rank": next(r for r in _LORA_RANKS if r >= rank)}
         settings |= vllm_options

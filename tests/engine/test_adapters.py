@@ -78,9 +78,11 @@ def test_tensor_parallel_vllm_agrees_and_close_ends_its_processes(model, size, m
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "|".join(map(str, range(size))))
     with Engine(model, vllm_options=VLLM | {"tensor_parallel_size": size}, cache=False) as engine:
         [[reply]] = engine.generate([PROMPT], max_tokens=4)
-        Engine(model, vllm_options=VLLM | {"tensor_parallel_size": size}, cache=False).generate(
-            ["a"], max_tokens=1
-        )
+        # A second engine shares the workers. Its batch is more than vLLM takes in one step.
+        second = Engine(model, vllm_options=VLLM | {"tensor_parallel_size": size}, cache=False)
+        many = second.generate([f"{n} {PROMPT}" for n in range(40)], temperature=1, max_tokens=1)
+        assert all(reply.output_tokens == 1 for [reply] in many)
+        second.close()
         workers = [p for p in psutil.Process().children(recursive=True) if "VLLM" in p.name()]
     assert reply.logprobs == expected_logprobs(model, None, reply)
     assert size <= len(workers) <= size + 1

@@ -60,7 +60,7 @@ def engine(kind, small_model, tmp_path_factory):
         "vllm server": [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", small_model],
     }
     servers["transformers serve"] += ["--device", "cpu"]
-    servers["vllm server"] += ["--enforce-eager", "--max-model-len", "512"]
+    servers["vllm server"] += ["--enforce-eager", "--max-model-len", "512", "--no-enable-chunked-prefill"]
     if kind in servers:
         with serving(servers[kind], tmp_path_factory.mktemp("server")) as url:
             yield Engine(small_model, base_url=url, cache=False, concurrency=2)

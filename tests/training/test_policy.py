@@ -6,6 +6,7 @@ from dataclasses import replace
 import datasets
 import pytest
 import torch
+import transformers
 import trl
 from scipy.stats import chisquare
 from tiny import ARCHITECTURES, build
@@ -131,6 +132,21 @@ def test_the_trainers_probability_of_a_choice_is_how_often_the_sampler_makes_it(
     assert sum(chances.values()) == pytest.approx(1, abs=1e-5)
     expected = [3000 * chances[text] / sum(chances.values()) for text in counts]
     assert chisquare(list(counts.values()), expected).pvalue > 0.001
+
+
+def test_half_precision_as_on_a_gpu_samples_and_trains(model, monkeypatch):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM,
+        "from_pretrained",
+        lambda *a, **k: load(*a, **k | {"dtype": "bfloat16"}),
+    )
+    policy = make_policy(model, lora_rank=4)
+    assert policy.weights.network.dtype == torch.bfloat16
+    groups = policy.engine.generate(["the cat", "the dog sat"], n=2, temperature=0.9, max_tokens=4)
+    update = policy.update(groups, [[1, -1]] * 2)
+    assert 0.6 < update.first_ratio < 1.6
+    assert update.gradient_norm > 0
 
 
 def test_the_first_ratio_shows_a_sampler_that_disagrees(model):
