@@ -83,7 +83,11 @@ def test_tensor_parallel_vllm_agrees_and_close_ends_its_processes(model, size, m
         many = second.generate([f"{n} {PROMPT}" for n in range(40)], temperature=1, max_tokens=1)
         assert all(reply.output_tokens == 1 for [reply] in many)
         second.close()
-        workers = [p for p in psutil.Process().children(recursive=True) if "VLLM" in p.name()]
+        workers = [
+            p
+            for p in psutil.Process().children(recursive=True)
+            if "VLLM" in p.name() and p.status() != "zombie"
+        ]
     assert reply.logprobs == expected_logprobs(model, None, reply)
     assert size <= len(workers) <= size + 1
     assert not psutil.wait_procs(workers, timeout=30)[1]
