@@ -51,19 +51,34 @@ def with_new_adapter(network: Any, rank: int, seed: int) -> Any:
         return peft.get_peft_model(network, config).eval()
 
 
-class Trainable:
-    """A network that a trainer changes and an engine samples from. Its `identity` follows its weights.
+def load_for_training(source: Source, device: str, rank: int, seed: int, **options: Any) -> Any:
+    """A model that comes with an adapter trains that adapter.
 
-    A model that comes with an adapter trains that adapter. Otherwise `rank` is that of a new one, or 0 to
-    train every weight.
+    Otherwise `rank` is that of a new one, or 0 to train every weight.
     """
+    network = load_plain(source, device, full=not (source.adapter or rank), **options)
+    if rank and not source.adapter:
+        network = with_new_adapter(network, rank, seed)
+    if device == "cpu":
+        speed_up(network, repack=False)
+    return network
+
+
+def save_trained(network: Any, folder: StrPath, tokenizer: Any) -> None:
+    """An adapter alone, or a whole model with its tokenizer."""
+    if hasattr(network, "peft_config"):
+        # peft would ask the hub whether the vocabulary was resized.
+        network.save_pretrained(str(folder), save_embedding_layers=False)
+    else:
+        network.save_pretrained(str(folder))
+        tokenizer.save_pretrained(str(folder))
+
+
+class Trainable:
+    """A network that a trainer changes and an engine samples from. Its `identity` follows its weights."""
 
     def __init__(self, source: Source, device: str, rank: int, seed: int) -> None:
-        self.full = not (source.adapter or rank)
-        network = load_plain(source, device, full=self.full, **_attention(source.model, device))
-        self.network = network if source.adapter or self.full else with_new_adapter(network, rank, seed)
-        if device == "cpu":
-            speed_up(self.network, repack=False)
+        self.network = load_for_training(source, device, rank, seed, **_attention(source.model, device))
         self.parameters = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
         self.origin = source.identity
         self.changed()
@@ -75,10 +90,6 @@ class Trainable:
         for parameter in self.parameters.values():
             total.update(parameter.detach().float().cpu().contiguous().numpy())
         self.identity = digest(self.origin, total.hexdigest())
-
-    def save(self, folder: StrPath) -> None:
-        # peft would ask the hub whether the vocabulary was resized.
-        self.network.save_pretrained(str(folder), **{} if self.full else {"save_embedding_layers": False})
 
 
 def useless_adapter(adapter: StrPath, why: str) -> ValueError:

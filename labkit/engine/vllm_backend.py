@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from labkit.engine.networks import Trainable, useless_adapter
+from labkit.engine.networks import Trainable, save_trained, useless_adapter
 from labkit.engine.requests import Reply, Request, failure
 from labkit.engine.sampling import Sample
 from labkit.engine.source import Source
@@ -88,7 +88,7 @@ class VllmBackend:
     def complete(self, requests: Sequence[Request]) -> list[Reply]:
         if self._trained and self._trained.identity != self._identity:
             folder = tempfile.TemporaryDirectory(prefix="labkit-adapter-")
-            self._trained.save(folder.name)
+            save_trained(self._trained.network, folder.name, self._codec.tokenizer)
             self._swap(folder.name)
             self._folder, self._identity = folder, self._trained.identity
         prepared = [self._codec.prepare(request) for request in requests]

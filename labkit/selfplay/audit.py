@@ -66,6 +66,8 @@ def audit_skills(
                 )
                 trials.append((name, order[used[name]]))
                 used[name] += 1
+        if not trials:
+            break
         arms = [
             make_requests(asked, n=n, **sampling)
             for name, task in trials
@@ -75,8 +77,6 @@ def audit_skills(
             replies = engine.complete(arms)
         except BudgetExceeded:
             log.warning("The budget ran out, so the audit reports what it has.")
-            break
-        if not trials:
             break
         for (name, task), hidden, visible in zip(trials, replies[::2], replies[1::2], strict=True):
             if any(reply.status == "error" for reply in hidden + visible):  # an outage is no evidence

@@ -14,7 +14,6 @@ from labkit.selfplay.curriculum import proposer_reward
 from labkit.selfplay.director import Director
 from labkit.selfplay.shelf import Trial
 from labkit.selfplay.workers import Workers
-from labkit.tasks import Task
 from labkit.training import leave_one_out
 
 SIZE = 5
@@ -104,9 +103,3 @@ def task_rewards(groups: Sequence[Group], priors: dict[str, float]) -> list[floa
         if hidden:
             priors[family] = 0.9 * prior + 0.1 * float(np.mean(hidden))
     return rewards
-
-
-def zero_skill(director: Director, workers: Workers, tasks: Sequence[Task]) -> pl.DataFrame:
-    """The measure that matters: the Director's greedy graph for each task, with no card shown."""
-    designs = run_episodes(map(director.design, tasks))
-    return workers.run([(task, design.graph) for task, design in zip(tasks, designs, strict=True)])

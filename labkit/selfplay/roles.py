@@ -68,7 +68,7 @@ def calculator(job: Job) -> Episode[Work]:
 
 
 def python(job: Job) -> Episode[Work]:
-    """Run a line that prints the answer. A task that asks for code gets the code, if it loads."""
+    """Run a line that prints the answer. For a task that asks for code, write it and note if it loads."""
     if job.task.grader == "code":
         work = yield from answer(job)
         run = run_python(extract_code(work.answer), cache=job.engine.cache)

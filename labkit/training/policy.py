@@ -19,7 +19,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from labkit.engine import Engine, Reply
-from labkit.engine.networks import default_device
+from labkit.engine.networks import default_device, save_trained
 from labkit.engine.sampling import Sample
 from labkit.engine.tokens import Codec
 from labkit.paths import StrPath, creating
@@ -157,9 +157,7 @@ class Policy:
         """Write an ordinary peft adapter, or a whole model, to a new folder that `Engine` can load."""
         if self._processes().is_main_process:
             with creating(folder) as scratch:
-                self.weights.save(scratch)
-                if self.weights.full:
-                    self._codec.tokenizer.save_pretrained(scratch)
+                save_trained(self.weights.network, scratch, self._codec.tokenizer)
 
     def _processes(self) -> PartialState:
         """Asked for each time, because TRL's trainers reset it. CPU processes join up only if told to."""

@@ -15,8 +15,7 @@ import polars as pl
 from tqdm.auto import tqdm
 
 from labkit.engine import Engine, Prompt
-from labkit.engine.linear import speed_up
-from labkit.engine.networks import default_device, load_plain, with_new_adapter
+from labkit.engine.networks import default_device, load_for_training, save_trained
 from labkit.engine.requests import as_messages, digest, split_reasoning
 from labkit.engine.tokens import Codec
 from labkit.paths import StrPath, read_document, refuse_if_used, write_document
@@ -129,12 +128,8 @@ def _train(
     import trl
 
     datasets.disable_progress_bars()
-    device, full = engine.device or default_device(), not (lora_rank or engine.source.adapter)
-    network = load_plain(engine.source, device, full=full)
-    if lora_rank and not engine.source.adapter:
-        network = with_new_adapter(network, lora_rank, config["seed"])
-    if device == "cpu":
-        speed_up(network, repack=False)
+    device = engine.device or default_device()
+    network = load_for_training(engine.source, device, lora_rank, config["seed"])
     defaults = {"use_cpu": device == "cpu", "bf16": device.startswith("cuda"), "report_to": "none"}
     defaults |= {"disable_tqdm": True, "logging_steps": 1}
     # transformers renamed this setting within version 5.
@@ -154,9 +149,7 @@ def _train(
         progress.write(progress.step)
     trainer.train(str(folder / "checkpoints" / f"checkpoint-{progress.step}") if progress.step else None)
     if trainer.is_world_process_zero():
-        network.save_pretrained(folder, **{} if full else {"save_embedding_layers": False})
-        if full:
-            codec.tokenizer.save_pretrained(folder)
+        save_trained(network, folder, codec.tokenizer)
         history = [row for row in trainer.state.log_history if "loss" in row]
         pl.DataFrame(history, infer_schema_length=None).write_parquet(folder / "history.parquet")
         progress.write(config["max_steps"], finished=True)
