@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
@@ -104,6 +105,14 @@ class Engine:
     def key(self, request: Request) -> str:
         """Where the cache keeps this request's reply."""
         return digest((self._trained or self.source).identity, self.options, *request.identity)
+
+    def with_adapter(self, adapter: StrPath) -> Self:
+        """Another engine with these settings, whose model has this LoRA adapter."""
+        self.check_trainable()
+        engine = copy(self)
+        engine.source = Source.of(self.model, adapter, self.options, self._vllm_options, served=False)
+        engine._trained = engine._loaded = None
+        return engine
 
     def check_trainable(self) -> None:
         if self.backend == "endpoint":

@@ -33,7 +33,7 @@ class Codec:
         self._decode = partial(
             tokenizer.decode, skip_special_tokens="</think>" not in tokenizer.all_special_tokens
         )
-        self._prompt = lru_cache(maxsize=256)(self._encode_prompt)
+        self._prompt = lru_cache(maxsize=1024)(self._encode_prompt)
         self._choices = lru_cache(maxsize=2048)(self._encode_choices)
 
     def render(self, messages: list[Message]) -> str:

@@ -107,9 +107,10 @@ class Run:
         if evidence not in claims.EVIDENCE:
             raise ValueError(f"evidence must be one of {claims.EVIDENCE}, not {evidence!r}.")
         details = {"evidence": evidence, "models": list(models), "data": data, "scale": self.settings.scale}
+        substitute = getattr(self.settings, "substitute", None)
         if self.settings.scale == "smoke":
             missing = "The smoke scale gives no verdicts."
-        elif substitute := getattr(self.settings, "substitute", None) if evidence == "pretrained" else None:
+        elif evidence in ("pretrained", "nano") and substitute:
             missing = f"{substitute} stood in for every model, which gives no verdicts."
         told = (
             f"{contrasts[0].what}: not measured. {missing}"

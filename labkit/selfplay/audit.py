@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from labkit.engine import BudgetExceeded, Engine, Message, Prompt
@@ -87,14 +86,8 @@ def audit_skills(
             )
             extra_tokens[name] = visible[0].input_tokens - hidden[0].input_tokens
     rows = [
-        {"skill": name, "verdict": _VERDICTS[ledger.decide(name)], **_gain(ledger, name)}
+        {"skill": name, "verdict": _VERDICTS[ledger.decide(name)], **ledger.summary(name)}
         | {"prompt_tokens": extra_tokens.get(name), "errors": errors[name]}
         for name in named
     ]
     return pl.DataFrame(rows, schema_overrides=dict.fromkeys(["gain", "low", "high"], pl.Float64))
-
-
-def _gain(ledger: SkillLedger, name: str) -> dict[str, Any]:
-    gains = ledger.gains(name)
-    low, high = np.quantile(ledger.posterior(name), [0.025, 0.975]) if len(gains) > 1 else (None, None)
-    return {"gain": gains.mean() if len(gains) else None, "low": low, "high": high, "groups": len(gains)}

@@ -4,8 +4,9 @@ A relation across layers passes work forward; within a layer it is two-way revie
 a graph in which every agent reaches the output can still be finished, so every episode ends in one.
 """
 
+import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from itertools import combinations
 from string import ascii_uppercase
@@ -63,6 +64,16 @@ class Graph:
         for edit in edits:
             graph = graph.apply(edit)
         return graph
+
+    @classmethod
+    def from_json(cls, text: str, rules: Rules) -> Self:
+        agents, relations, output = json.loads(text)
+        pairs = frozenset(map(tuple, relations))
+        return cls(rules, tuple(Agent(*agent) for agent in agents), pairs, output, finished=True)
+
+    def to_json(self) -> str:
+        """A finished graph, without the edits that led to it."""
+        return json.dumps([list(map(astuple, self.agents)), sorted(self.relations), self.output])
 
     def legal(self) -> tuple[str, ...]:
         return _legal(self)

@@ -78,14 +78,15 @@ def advantages(groups: Sequence[Group]) -> list[list[float]]:
     The reward is success less a small cost, in units of the batch's mean cost for that family.
     """
     table_gr = np.zeros((len(groups), SIZE))
+    usual = {
+        family: np.mean([group.costs for group in groups if group.trial.task.family == family]) or 1
+        for family in {group.trial.task.family for group in groups}
+    }
     for row, group in zip(table_gr, groups, strict=True):
-        usual = np.mean(
-            [other.costs for other in groups if other.trial.task.family == group.trial.task.family]
-        )
         success_r = np.array(
             [math.nan if r["score"] is None else r["score"] == 1 for r in group.records], float
         )
-        reward_r = success_r - _COST_WEIGHT * group.costs / (usual or 1)
+        reward_r = success_r - _COST_WEIGHT * group.costs / usual[group.trial.task.family]
         sees_r = np.array([record["visible"] for record in group.records])
         for arm in (sees_r, ~sees_r):
             row[arm] = leave_one_out(reward_r[arm].tolist())

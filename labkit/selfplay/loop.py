@@ -14,12 +14,15 @@ from labkit.paths import StrPath
 from labkit.selfplay.cards import Writer
 from labkit.selfplay.curriculum import Proposer
 from labkit.selfplay.director import Director
-from labkit.selfplay.groups import Group, advantages, roll_out, task_rewards
+from labkit.selfplay.groups import SIZE, Group, advantages, roll_out, task_rewards
+from labkit.selfplay.probes import Probes
 from labkit.selfplay.shelf import Shelf
 from labkit.selfplay.withdrawal import SkillLedger
 from labkit.selfplay.workers import Workers
 from labkit.tasks import Task
 from labkit.training import Policy
+
+State = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Method:
     """The paper's method, with each step that an ablation changes or a user replaces."""
 
     visible: int = 2  # rollouts of five that see the card under test
+    audited: float = 0.3  # the share of tasks that test a withdrawn card
     curriculum: bool = True  # otherwise tasks are drawn uniformly
     rule: str = "paper"
     decide: Callable[[SkillLedger, str], str] = SkillLedger.decide
@@ -36,8 +40,11 @@ class Method:
 
 @dataclass(frozen=True)
 class Outcome:
+    """In each frame, `cycle` counts from 1, and 0 is before training."""
+
     rollouts: pl.DataFrame
     cards: pl.DataFrame  # each card's status and gain after each cycle
+    probes: pl.DataFrame
     shelf: Shelf
 
 
@@ -51,23 +58,21 @@ def self_play(
     cycles: int,
     pairs: int = 12,
     method: Method | None = None,
+    probes: Probes | None = None,
     seed: int = 0,
     checkpoint: StrPath | None = None,
 ) -> Outcome:
     """Train the Director, whose engine is the policy's, on `2 × pairs` tasks a cycle."""
     method, proposer = method or Method(), Proposer(tasks)
-    state = _first_state(Shelf(cards, SkillLedger(seed=seed, rule=method.rule)), proposer)
-    same = {
-        "start": digest(state, [task.prompt for task in tasks]),
-        "pairs": pairs,
-        "visible": method.visible,
-    }
+    shelf = Shelf(cards, SkillLedger(seed=seed, rule=method.rule))
+    state, same = _begin(shelf, proposer, method, probes, cycles, pairs)
     for cycle in policy.steps(cycles, checkpoint=checkpoint, state=state, settings=same):
         shelf, proposer.weights_f = Shelf.from_dict(state["shelf"]), np.array(state["proposer"])
         rng = random.Random(f"{seed} {cycle}")
 
         proposals = proposer.propose(pairs, np.random.default_rng([seed, cycle]))
-        trials = shelf.assign([tasks[index] for _, *pair in proposals for index in pair], rng)
+        chosen = [tasks[index] for _, *pair in proposals for index in pair]
+        trials = shelf.assign(chosen, rng, audited=method.audited)
         groups = roll_out(director, workers, trials, rng, visible=method.visible)
         policy.update([group.turns for group in groups], advantages(groups))
         if method.curriculum:
@@ -83,16 +88,41 @@ def self_play(
             if card and method.review_card(card):
                 shelf.add(card)
 
-        state |= {"shelf": shelf.to_dict(), "proposer": proposer.weights_f.tolist()}
-        state["rollouts"] += _rollout_rows(cycle, groups)
-        state["cards"] += _card_rows(cycle, shelf)
-    frames = (pl.DataFrame(state[name], infer_schema_length=None) for name in ("rollouts", "cards"))
-    return Outcome(next(frames), next(frames), Shelf.from_dict(state["shelf"]))
+        _keep(state, cycle, groups, shelf, proposer, probes)
+    return _outcome(state, cycles, probes)
 
 
-def _first_state(shelf: Shelf, proposer: Proposer) -> dict[str, Any]:
-    learnt = {"shelf": shelf.to_dict(), "proposer": proposer.weights_f.tolist(), "priors": {}}
-    return learnt | {"rollouts": [], "cards": []}
+def _begin(
+    shelf: Shelf, proposer: Proposer, method: Method, probes: Probes | None, cycles: int, pairs: int
+) -> tuple[State, dict[str, Any]]:
+    """What a checkpoint keeps, and what must be the same for a run to resume from it."""
+    if min(cycles, pairs) < 1 or not (0 <= method.visible <= SIZE and 0 <= method.audited <= 1):
+        raise ValueError(f"cycles and pairs must be at least 1, visible 0 to {SIZE}, and audited 0 to 1.")
+    state: State = {"shelf": shelf.to_dict(), "proposer": proposer.weights_f.tolist(), "priors": {}}
+    same = {"start": digest(state, [task.prompt for task in proposer.tasks]), "pairs": pairs}
+    same |= {"visible": method.visible, "audited": method.audited, "curriculum": method.curriculum}
+    return state | {"rollouts": [], "cards": [], "probes": probes.start(shelf) if probes else []}, same
+
+
+def _keep(
+    state: State, cycle: int, groups: Sequence[Group], shelf: Shelf, proposer: Proposer, probes: Probes | None
+) -> None:
+    if probes:
+        state["probes"] += probes.after_cycle(cycle + 1, Shelf.from_dict(state["shelf"]), shelf)
+    state |= {"shelf": shelf.to_dict(), "proposer": proposer.weights_f.tolist()}
+    state["rollouts"] += _rollout_rows(cycle + 1, groups)
+    state["cards"] += _card_rows(cycle + 1, shelf)
+
+
+def _outcome(state: State, cycles: int, probes: Probes | None) -> Outcome:
+    shelf = Shelf.from_dict(state["shelf"])
+    tables = (
+        state["rollouts"],
+        state["cards"],
+        state["probes"] + (probes.end(cycles, shelf) if probes else []),
+    )
+    rollouts, cards, probed = (pl.DataFrame(rows, infer_schema_length=None) for rows in tables)
+    return Outcome(rollouts, cards, probed, shelf)
 
 
 def _rollout_rows(cycle: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
@@ -103,13 +133,5 @@ def _rollout_rows(cycle: int, groups: Sequence[Group]) -> Iterator[dict[str, Any
 
 def _card_rows(cycle: int, shelf: Shelf) -> Iterator[dict[str, Any]]:
     for name, card in shelf.cards.items():
-        gains, draws = shelf.ledger.gains(name), shelf.ledger.posterior(name)
-        low, high = np.quantile(draws, [0.025, 0.975]).tolist() if len(gains) else (None, None)
-        row = {
-            "cycle": cycle,
-            "card": name,
-            "advice": card.body,
-            "status": shelf.status[name],
-            "groups": len(gains),
-        }
-        yield row | {"gain": float(gains.mean()) if len(gains) else None, "low": low, "high": high}
+        row = {"cycle": cycle, "card": name, "advice": card.body, "status": shelf.status[name]}
+        yield row | shelf.ledger.summary(name)

@@ -5,6 +5,7 @@ review each other. The last agent named gives the output.
 """
 
 import random
+from functools import cache
 from itertools import combinations, pairwise, product
 from string import ascii_uppercase
 
@@ -46,12 +47,22 @@ def describe(graph: Graph) -> str:
     return ", then ".join(" with ".join(words(a) for a in agents if a.layer == layer) for layer in layers)
 
 
+@cache
+def small_plans(rules: Rules) -> tuple[str, ...]:
+    """Every plan of one agent or two that the rules allow."""
+    agents = [*rules.roles, *(f"{role} {model}" for model in rules.models[1:] for role in rules.roles)]
+    pairs = [link.join(pair) for link in (", then ", " with ") for pair in product(agents, repeat=2)]
+    plans = agents + pairs if rules.max_agents > 1 else agents
+    return tuple(plan for plan in plans if len(plan_edits(plan, rules)) <= rules.max_edits)
+
+
 def random_plan(rules: Rules, rng: random.Random) -> str:
-    """One agent or two: in a chain or, less often, reviewing each other."""
-    size = rng.randint(1, 2) if rules.max_agents > 1 and rules.max_edits >= 9 else 1
-    models = rules.models[1:] if rules.max_edits > 3 else ()
-    agents = [
-        rng.choice(rules.roles) + (f" {rng.choice(models)}" if models and rng.random() < 0.2 else "")
-        for _ in range(size)
-    ]
-    return (" with " if rng.random() < 0.15 else ", then ").join(agents)
+    """One agent or two: in a chain or, less often, reviewing each other. Most use the first model."""
+    while True:
+        agents = [
+            rng.choice(rules.roles)
+            + (f" {rng.choice(rules.models[1:])}" if rules.models[1:] and rng.random() < 0.2 else "")
+            for _ in range(rng.randint(1, 2))
+        ]
+        if (plan := (" with " if rng.random() < 0.15 else ", then ").join(agents)) in small_plans(rules):
+            return plan

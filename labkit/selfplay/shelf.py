@@ -1,15 +1,16 @@
 """The outer loop's cards: which to show, which to test, and when each is admitted, withdrawn or replaced."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 from labkit.library import SectionIndex, Skill
 from labkit.selfplay.withdrawal import SkillLedger
 from labkit.tasks import Task
 
-_SHOWN, _AUDITED_SHARE, _CAPACITY = 3, 0.3, 30
+_SHOWN, _CAPACITY = 3, 30
 
 
 @dataclass(frozen=True)
@@ -24,29 +25,36 @@ class Trial:
 class Shelf:
     """A card's status is "trial", "admitted" or "withdrawn"."""
 
-    def __init__(self, cards: Sequence[Skill], ledger: SkillLedger) -> None:
-        self.cards, self.ledger = {card.name: card for card in cards}, ledger
+    def __init__(self, cards: Sequence[Skill] = (), ledger: SkillLedger | None = None) -> None:
+        self.cards, self.ledger = {card.name: card for card in cards}, ledger or SkillLedger()
         if len(self.cards) < len(cards) or len(cards) > _CAPACITY:
             raise ValueError(f"There may be at most {_CAPACITY} cards, each with its own name.")
         self.status = dict.fromkeys(self.cards, "trial")
 
-    def assign(self, tasks: Sequence[Task], rng: random.Random) -> list[Trial]:
-        """The three best cards in use, with one under test. Some tasks test a withdrawn card instead."""
-        # Only the description is searched: the advice names roles, which say nothing of the task.
-        findable = [Skill("", card.description, "", name) for name, card in self.cards.items()]
-        index = SectionIndex(findable) if findable else None
+    def shown(self, task: Task) -> tuple[Skill, ...]:
+        """The three cards in use that best match the task."""
+        return tuple(card for card in self._matching(task) if self.status[card.name] != "withdrawn")[:_SHOWN]
+
+    def assign(self, tasks: Sequence[Task], rng: random.Random, *, audited: float = 0.3) -> list[Trial]:
+        """Each task's cards, with one under test. The `audited` share test a withdrawn card instead."""
         trials = []
         for task in tasks:
-            found = [hit.source for hit in index.search(task.prompt, _CAPACITY)] if index else []
-            shown = [name for name in found if self.status[name] != "withdrawn"][:_SHOWN]
-            retired = [name for name in found if self.status[name] == "withdrawn"][:_SHOWN]
-            if retired and rng.random() < _AUDITED_SHARE:
-                tested: str | None = rng.choice(retired)
-                shown = [name for name in found if name == tested or name in shown[: _SHOWN - 1]]
+            found, shown = self._matching(task), self.shown(task)
+            retired = [card for card in found if self.status[card.name] == "withdrawn"][:_SHOWN]
+            if retired and rng.random() < audited:
+                again = rng.choice(retired)
+                cards = tuple(card for card in found if card == again or card in shown[: _SHOWN - 1])
+                trials.append(Trial(task, cards, again.name))
             else:
-                tested = self.ledger.next_to_test(shown) if shown else None
-            trials.append(Trial(task, tuple(self.cards[name] for name in shown), tested))
+                tested = self.ledger.next_to_test([card.name for card in shown]) if shown else None
+                trials.append(Trial(task, shown, tested))
         return trials
+
+    def withdrawing(self, names: Iterable[str]) -> Self:
+        """A copy in which these cards are withdrawn."""
+        shelf = self.from_dict(self.to_dict())
+        shelf.status |= dict.fromkeys(names, "withdrawn")
+        return shelf
 
     def settle(self, decide: Callable[[SkillLedger, str], str] = SkillLedger.decide) -> None:
         """End a cycle. An undecided card stays as it was, so a withdrawn one returns only by admission."""
@@ -78,3 +86,13 @@ class Shelf:
         shelf = cls([Skill(**card) for card in stored["cards"]], SkillLedger.from_dict(stored["ledger"]))
         shelf.status = dict(stored["status"])
         return shelf
+
+    def _matching(self, task: Task) -> list[Skill]:
+        hits = _index(tuple(self.cards.values())).search(task.prompt, _CAPACITY) if self.cards else []
+        return [self.cards[hit.source] for hit in hits]
+
+
+@lru_cache(maxsize=4)
+def _index(cards: tuple[Skill, ...]) -> SectionIndex:
+    """Only descriptions are searched: the advice names roles, which say nothing of the task."""
+    return SectionIndex(Skill("", card.description, "", card.name) for card in cards)

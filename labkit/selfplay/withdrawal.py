@@ -62,6 +62,19 @@ class SkillLedger:
         values, counts = np.unique(self.gains(skill), return_counts=True)
         return self._rng(skill).dirichlet(counts, _DRAWS) @ values if len(values) else values
 
+    def summary(self, skill: str) -> dict[str, Any]:
+        """The mean gain, its 95% interval, and the groups that they rest on."""
+        gains = self.gains(skill)
+        low, high = (
+            np.quantile(self.posterior(skill), [0.025, 0.975]).tolist() if len(gains) > 1 else (None, None)
+        )
+        return {
+            "gain": float(gains.mean()) if len(gains) else None,
+            "low": low,
+            "high": high,
+            "groups": len(gains),
+        }
+
     def decide(self, skill: str) -> Decision:
         if self.rule == "strict":
             z = np.array([z for _, z, hopeless in self._groups.get(skill, ()) if not hopeless])

@@ -4,7 +4,7 @@ Graphs advance together, so their calls share batches, and no agent does the sam
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import polars as pl
@@ -17,23 +17,21 @@ from labkit.tasks import PassageSearch, Task
 from labkit.tasks.rollouts import judge
 
 
+@dataclass(eq=False)
 class Workers:
     """`models` are named as the Director knows them; a new agent gets the first.
 
     `choose_model(task, agent)` has the last word on which of them an agent uses.
     """
 
-    def __init__(
-        self,
-        models: Mapping[str, Engine],
-        *,
-        search: PassageSearch | None = None,
-        choose_model: Callable[[Task, Agent], str] = lambda _task, agent: agent.model,
-        answer_tokens: int = 8,
-        code_tokens: int = 40,
-    ) -> None:
-        self.models, self.search, self.choose_model = dict(models), search or PassageSearch(), choose_model
-        self.answer_tokens, self.code_tokens = answer_tokens, code_tokens
+    models: Mapping[str, Engine]
+    _: KW_ONLY
+    search: PassageSearch = field(default_factory=PassageSearch)
+    choose_model: Callable[[Task, Agent], str] = lambda _task, agent: agent.model
+    answer_tokens: int = 8
+    code_tokens: int = 40
+
+    def __post_init__(self) -> None:
         self._done: dict[tuple[Any, ...], Work] = {}
         self._grades: dict[tuple[Any, ...], tuple[float, str]] = {}
 

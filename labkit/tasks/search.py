@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,17 @@ from labkit.tasks.gazetteer import PASSAGES
 from labkit.tasks.tables import read_table, read_text
 
 
+@dataclass(eq=False)
 class PassageSearch:
     """Searches the built-in gazetteer unless it is given passages."""
 
-    def __init__(self, passages: Sequence[str] = PASSAGES) -> None:
+    passages: Sequence[str] = field(default=tuple(PASSAGES), repr=False)
+
+    def __post_init__(self) -> None:
         import bm25s
         import Stemmer
 
-        self.passages = list(dict.fromkeys(passages))
+        self.passages = list(dict.fromkeys(self.passages))
         self._settings = {"stemmer": Stemmer.Stemmer("english"), "token_pattern": r"\w+", "return_ids": False}
         words = self._tokenize(self.passages)
         if not any(words):
@@ -52,7 +56,7 @@ class PassageSearch:
         found = self.search(" ".join([query, *names]), 1 + len(seen))
         return next((passage for passage in found if passage not in seen), None)
 
-    def _tokenize(self, texts: list[str]) -> list[list[str]]:
+    def _tokenize(self, texts: Sequence[str]) -> list[list[str]]:
         import bm25s
 
         return bm25s.tokenize(texts, show_progress=False, **self._settings)

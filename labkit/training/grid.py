@@ -90,8 +90,11 @@ def _describe(value: Any, seen: tuple[Any, ...] = ()) -> Any:
             f"A grid cannot tell whether a {type(value).__name__} has changed. "
             "Pass plain values, paths, engines, dataclasses or functions."
         )
-    if value in seen or value.__module__.startswith("labkit."):  # ALGORITHM_VERSION stands for labkit's own
+    if value in seen:
         return value.__qualname__
+    if value.__module__.startswith("labkit."):  # ALGORITHM_VERSION stands for labkit's own code
+        held = inspect.getclosurevars(value).nonlocals
+        return [value.__qualname__, _describe(held, (*seen, value))] if held else value.__qualname__
     read = {n: value.__globals__[n] for n in _globals_read(value.__code__) if n in value.__globals__}
     read |= inspect.getclosurevars(value).nonlocals
     read |= {name: p.default for name, p in inspect.signature(value).parameters.items()}

@@ -26,6 +26,14 @@ def leave_one_out(rewards: Sequence[float]) -> list[float]:
     return np.nan_to_num(values - (known.sum() - values) / (len(known) - 1)).tolist()
 
 
+def standardise(rewards: Sequence[float]) -> list[float]:
+    """GRPO's advantage: each reward less the group's mean, in standard deviations. NaN gets 0, as above."""
+    values = np.asarray(rewards, float)
+    if len(set(values[~np.isnan(values)])) < 2:
+        return [0.0] * len(values)
+    return np.nan_to_num((values - np.nanmean(values)) / np.nanstd(values, ddof=1)).tolist()
+
+
 def draw_batch(items: Sequence[Item], size: int, seed: int, step: int) -> list[Item]:
     """A step's own random batch, so that a resumed run meets the same ones."""
     return random.Random(f"{seed} {step}").sample(items, min(size, len(items)))
@@ -38,6 +46,7 @@ def reinforce(
     steps: int,
     prompt: Callable[[Task], Prompt] = answer_prompt,
     batch: int = 16,
+    advantage: Callable[[Sequence[float]], list[float]] = leave_one_out,
     seed: int = 0,
     checkpoint: StrPath | None = None,
     **sampling: Any,
@@ -54,7 +63,7 @@ def reinforce(
         chosen = draw_batch(tasks, batch, seed, step)
         groups = policy.engine.generate([prompt(t) for t in chosen], seed=seed * 10**6 + step, **sampling)
         graded = [[judge(t, r, policy.engine.cache) for r in g] for t, g in zip(chosen, groups, strict=True)]
-        update = policy.update(groups, [leave_one_out([score for score, _ in group]) for group in graded])
+        update = policy.update(groups, [advantage([score for score, _ in group]) for group in graded])
         state["records"] += [
             {"step": step, "task": task.id, "reply": reply.text, "score": score, "status": status}
             | {"no_spread": update.no_spread, "kl": update.kl}

@@ -6,6 +6,7 @@ It is an ordinary transformers checkpoint. It knows only what its demonstrations
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -28,9 +29,17 @@ _SPREAD = 0.06  # of the first weights. At the usual 0.02, a model this narrow i
 
 
 def warm_nano(
-    demonstrations: Sequence[tuple[Prompt, str]], *, steps: int, seed: int = 0, cache: Cache | None = None
+    demonstrations: Sequence[tuple[Prompt, str]],
+    *,
+    steps: int,
+    seed: int = 0,
+    cache: Cache | None = None,
+    **config: Any,
 ) -> Path:
-    """The folder of a nano model that has learnt these (prompt, reply) pairs. It is made only once."""
+    """The folder of a nano model that has learnt these (prompt, reply) pairs. It is made only once.
+
+    `config` goes to `warm_start`.
+    """
     pairs = [(as_messages(prompt), reply) for prompt, reply in demonstrations]
 
     def make(folder: Path) -> None:
@@ -39,16 +48,15 @@ def warm_nano(
             texts = [text for messages, reply in pairs for text in (*(m["content"] for m in messages), reply)]
             _build(blank, texts, seed)
             engine = Engine(blank, backend="transformers", cache=False)
-            warm_start(
-                engine, pairs, taught, steps=steps, lora_rank=0, learning_rate=2e-3, batch=32, seed=seed
-            )
+            settings = {"learning_rate": 2e-3, "batch": 32} | config
+            warm_start(engine, pairs, taught, steps=steps, lora_rank=0, seed=seed, **settings)
             # Half precision halves what ships. It is trained and, on CPU, run in float32.
             transformers.AutoModelForCausalLM.from_pretrained(taught, dtype=torch.bfloat16).save_pretrained(
                 folder
             )
             transformers.AutoTokenizer.from_pretrained(blank).save_pretrained(folder)
 
-    key = "nano-" + digest(RECIPE_VERSION, _SIZES, _SPREAD, pairs, steps, seed)[:16]
+    key = "nano-" + digest(RECIPE_VERSION, _SIZES, _SPREAD, pairs, steps, seed, *sorted(config.items()))[:16]
     return (cache or Cache()).folder(key, make, f"a nano model warm-started for {steps} steps")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import polars as pl
 from tqdm.auto import tqdm
 
-from labkit.engine import Engine, Prompt
+from labkit.engine import Cache, Engine, Prompt
 from labkit.engine.networks import default_device, load_for_training, save_trained
 from labkit.engine.requests import as_messages, digest, split_reasoning
 from labkit.engine.tokens import Codec
@@ -30,7 +30,7 @@ _IGNORED = -100
 def warm_start(
     engine: Engine,
     demonstrations: Sequence[tuple[Prompt, str]],
-    out: StrPath,
+    out: StrPath | Cache,
     *,
     steps: int,
     lora_rank: int = 16,
@@ -43,6 +43,7 @@ def warm_start(
 
     `config` goes to `SFTConfig`. Prompts get exactly the tokens that the engine gives them. A pair
     that continues the one before it joins its row, so an episode's turns cost one pass.
+    If `out` is a cache, the result is kept there, under a name made from the arguments.
     """
     engine.check_trainable()
     codec = Codec(engine.source)
@@ -58,7 +59,8 @@ def warm_start(
         labels += [_IGNORED] * (len(given) - len(labels)) + taught
         rows.append({"input_ids": given + taught, "labels": labels})
     own = {"max_steps": steps, "learning_rate": learning_rate, "max_length": None, "seed": seed}
-    own |= {"per_device_train_batch_size": batch, "warmup_steps": math.ceil(steps / 20)}
+    # A warm-up's first step has a learning rate of 0, so a run of one step has none.
+    own |= {"per_device_train_batch_size": batch, "warmup_steps": min(math.ceil(steps / 20), steps - 1)}
     return _train("SFT", engine, codec, rows, out, lora_rank, own | config)
 
 
@@ -110,15 +112,19 @@ def _train(
     engine: Engine,
     codec: Codec,
     rows: list[dict[str, Any]],
-    out: StrPath,
+    out: StrPath | Cache,
     lora_rank: int,
     config: dict[str, Any],
     **arguments: Any,
 ) -> Path:
     if not rows or config["max_steps"] < 1 or lora_rank < 0:
         raise ValueError("Training needs at least one example and one step, and a lora_rank of 0 or more.")
-    folder = Path(out).expanduser()
     settings = {"kind": kind, "model": engine.source.identity, "data": digest(rows), "lora_rank": lora_rank}
+    folder = (
+        out.path.parent / "trained" / digest(settings, config)
+        if isinstance(out, Cache)
+        else Path(out).expanduser()
+    )
     progress = _Progress(folder, settings | config)
     if progress.finished:
         return folder

@@ -1,10 +1,13 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
+from labkit.selfplay.drawing import draw_graph
 from labkit.selfplay.graph import Graph, Rules
-from labkit.selfplay.plans import build, describe, random_plan
+from labkit.selfplay.plans import build, describe, random_plan, small_plans
 
 RULES = Rules(("answer", "search"), ("large", "small"))
 
@@ -29,6 +32,7 @@ def test_any_walk_of_legal_edits_ends_in_a_whole_graph(agents, edits):
             assert len(graph.agents) <= agents
         assert graph.edits <= edits
         assert everyone_reaches_the_output(graph)
+        assert Graph.from_json(graph.to_json(), graph.rules) == replace(graph, edits=0)
     if edits == 24:
         assert kinds == {
             "add",
@@ -56,6 +60,24 @@ def test_an_agent_that_cannot_reach_the_output_forbids_finishing():
         graph.apply("finish")
     assert "finish" in graph.apply("layer B 1").legal()
     assert graph.apply("delete B").apply("finish").relations == set()
+
+
+@pytest.mark.parametrize(("agents", "edits"), [(2, 7), (1, 4), (2, 3)])
+def test_the_small_plans_are_every_graph_that_a_director_can_reach(agents, edits):
+    """So the notebook's search records every Worker call that its live run can make."""
+    rules = Rules(RULES.roles, RULES.models, agents, edits)
+    reached, finished = {Graph(rules)}, set()
+    while reached := {graph.apply(edit) for graph in reached for edit in graph.legal()}:
+        finished |= {describe(graph) for graph in reached if graph.finished}
+    assert finished == set(small_plans(rules))
+
+
+def test_a_drawing_has_an_arrow_forward_and_one_each_way_for_review():
+    ax = Figure().subplots()
+    draw_graph(build("search, then answer with answer small", RULES), ax)
+    names = {text.xy: text.get_text()[0] for text in ax.texts if text.get_text()}
+    arrows = {names[text.xyann] + names[text.xy] for text in ax.texts if not text.get_text()}
+    assert arrows == {"AB", "AC", "BC", "CB"}
 
 
 def test_random_plans_keep_to_the_rules_and_read_back():

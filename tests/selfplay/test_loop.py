@@ -1,7 +1,9 @@
+import itertools
 import random
 from collections import Counter
 from functools import partialmethod
 
+import polars as pl
 import pytest
 from tiny import build
 
@@ -10,13 +12,14 @@ from labkit.engine import run_episodes
 from labkit.library import Skill
 from labkit.selfplay import Graph, Workers
 from labkit.selfplay.cards import untried_plan, written_by
-from labkit.selfplay.director import Director, demonstrations
+from labkit.selfplay.director import Director
 from labkit.selfplay.graph import Rules
 from labkit.selfplay.groups import Group, advantages, roll_out
 from labkit.selfplay.loop import Method, self_play
-from labkit.selfplay.plans import describe
+from labkit.selfplay.probes import Probes, run_graphs, zero_skill_graphs
 from labkit.selfplay.shelf import Shelf, Trial
-from labkit.training import Policy
+from labkit.tasks import PassageSearch
+from labkit.training import Policy, grid, run_grid
 
 TASKS = [Task(word, f"{word} task", word, family=f"secret{n}") for n, word in enumerate(["easy", "hard"])]
 CARDS = [Skill("for-easy", "For easy.", "Use calculator."), Skill("for-any", "For a task.", "Use answer.")]
@@ -93,23 +96,6 @@ def test_a_full_shelf_drops_its_worst_card():
     assert shelf.cards.keys() == {f"c{n}" for n in range(30)} - {"c7"} | {"for-easy"}
 
 
-def test_demonstrations_are_legal_follow_the_matching_card_and_favour_no_plan():
-    rules, edits = Rules(("answer", "search"), ("large", "small"), 2, 12), set()
-    plans, followed = {task.prompt: Counter() for task in TASKS}, 0
-    for messages, edit in demonstrations(TASKS, rules, 1500):
-        edits.add(edit.split()[0])
-        if edit == "finish":
-            plan = describe(Graph.from_edits(rules, [*(m["content"] for m in messages[2::2]), edit]))
-            task, *cards = messages[1]["content"].removeprefix("Task: ").split("\n")
-            plans[task][plan] += 1
-            for card in (card for card in cards if task in card):
-                assert card.endswith(f"Use {plan}.")
-                followed += 1
-    assert followed > 1000
-    assert edits == {"add", "prompt", "model", "layer", "relate", "on", "delete", "output", "finish"}
-    assert all(abs(count["answer"] - count["search"]) < 50 for count in plans.values())
-
-
 def test_a_model_can_write_a_card(server, tmp_path):
     server.respond = lambda _: "Use search.\nAnd more."
     card = written_by(Engine("m", base_url=server.url), RULES)(TASKS[1], ["answer"], random.Random(0))
@@ -120,12 +106,14 @@ def test_a_model_can_write_a_card(server, tmp_path):
 def test_the_loop_learns_distils_and_resumes_to_the_same_end(model, workers, tmp_path, monkeypatch):
     monkeypatch.setattr(Policy, "steps", partialmethod(Policy.steps, every=0))
 
-    def play(checkpoint, patience):
+    def play(checkpoint, patience, probed=True):
         reviews = iter(range(patience))
         method = Method(write_card=untried_plan(RULES), review_card=lambda _: next(reviews) >= 0)
         policy = Policy(Engine(model, cache=False), lora_rank=0, learning_rate=3e-3)
-        parts = policy, Director(policy.engine, RULES), workers, TASKS, CARDS
-        return self_play(*parts, cycles=24, pairs=3, method=method, checkpoint=checkpoint)
+        director = Director(policy.engine, RULES)
+        probes = Probes(director, workers, TASKS, every=10, samples=2) if probed else None
+        parts = policy, director, workers, TASKS, CARDS
+        return self_play(*parts, cycles=24, pairs=3, method=method, probes=probes, checkpoint=checkpoint)
 
     whole = play(None, 99)
     easy = whole.rollouts.filter(task="easy")
@@ -137,3 +125,74 @@ def test_the_loop_learns_distils_and_resumes_to_the_same_end(model, workers, tmp
     resumed = play(tmp_path / "checkpoint", 99)
     assert resumed.rollouts.equals(whole.rollouts)
     assert resumed.cards.equals(whole.cards)
+    assert resumed.probes.equals(whole.probes)
+    assert whole.probes.filter(event="zero-skill", task="easy")["cycle"].to_list() == [0, 10, 20, 24]
+    assert play(None, 99, probed=False).rollouts.equals(whole.rollouts)
+
+
+def test_probes_tell_a_withdrawal_from_an_arrival_and_take_only_the_tasks_it_touches(server, workers):
+    def follow_the_last_card(body):
+        """Scripted, as the Director and as a Worker."""
+        system, task, *turns = (message["content"] for message in body["messages"])
+        role = task.split()[-1].strip(".") if "Card" in task else "calculator"
+        return [f"add A {role}", "output A", "finish"][len(turns) // 2] if "graph" in system else "easy"
+
+    server.respond = follow_the_last_card
+    probes = Probes(Director(workers.models["m"], RULES), workers, TASKS, every=9, samples=1)
+    before = Shelf([Skill("good", "For easy.", "Use answer.")])
+    after = before.withdrawing(["good"])
+    after.add(Skill("new", "For hard.", "Use answer."))
+    rows = pl.DataFrame(probes.after_cycle(1, before, after))
+    assert rows.select("event", "task", "side", "gone", "score").rows() == [
+        ("withdrawal", "easy", "before", "good", 1),
+        ("withdrawal", "easy", "after", "good", 0),
+        ("arrival", "hard", "before", "", 0),
+        ("arrival", "hard", "after", "", 0),
+    ]
+    assert probes.after_cycle(1, before, before) == []
+    start = pl.DataFrame(probes.start(before)).filter(task="easy")
+    assert start.select("event", "score").rows() == [("zero-skill", 0), ("start", 0), ("start", 1)]
+
+
+def test_stored_graphs_keep_their_prompts_and_run_once_on_other_workers(model, workers, server):
+    graphs = zero_skill_graphs(Director(Engine(model, cache=False), RULES, True, 6), TASKS)
+    twice = pl.concat([graphs.with_columns(seed=seed) for seed in (0, 1)])
+    others = Workers({"m": Engine("other", base_url=server.url, cache=False)})
+    assert run_graphs(others, twice, TASKS[:1]).select("task", "seed").rows() == [("easy", 0), ("easy", 1)]
+    [request], [agent] = server.requests, Graph.from_json(graphs["graph"][0], RULES).agents
+    assert request["model"] == "other"
+    assert agent.instruction and request["messages"][0]["content"].startswith(agent.instruction)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"cycles": 0}, {"pairs": 0}, {"method": Method(visible=6)}, {"method": Method(audited=30)}]
+)
+def test_a_run_that_makes_no_sense_is_refused(model, workers, wrong):
+    policy = Policy(Engine(model, cache=False), lora_rank=0)
+    with pytest.raises(ValueError, match="must be at least 1"):
+        self_play(policy, Director(policy.engine, RULES), workers, TASKS, CARDS, **{"cycles": 1} | wrong)
+
+
+def test_a_grid_runs_again_with_other_workers_passages_or_card_writer():
+    def trial(seed, part):
+        return pl.DataFrame({"call": next(calls)})
+
+    calls, a, b = itertools.count(), Engine("a"), Engine("b")
+    parts = [Workers({"m": a}), Workers({"m": a}), Workers({"m": b}), Workers({"m": a}, code_tokens=9)]
+    parts += [Workers({"m": a}, search=PassageSearch(["other"]))]
+    parts += [Method(write_card=written_by(engine, RULES)) for engine in (a, a, b)]
+    records = run_grid(trial, {str(n): {"part": part} for n, part in enumerate(parts)}, [0])
+    assert records["call"].to_list() == [0, 0, 1, 2, 3, 4, 4, 5]
+
+
+def test_the_golden_run(root, workers):
+    """If this fails, shipped training records are stale: raise ALGORITHM_VERSION and record them again."""
+    engine = Engine(root / "tests/formats/v1/model", cache=False, device="cpu")
+    policy, method = Policy(engine, lora_rank=0, learning_rate=1e-3), Method(write_card=untried_plan(RULES))
+    outcome = self_play(
+        policy, Director(engine, RULES), workers, TASKS, CARDS, cycles=6, pairs=3, method=method
+    )
+    wins = outcome.rollouts.group_by("cycle", maintain_order=True).agg(pl.col("score").sum())
+    assert grid.ALGORITHM_VERSION == 1
+    assert wins["score"].to_list() == [16, 9, 11, 20, 26, 16]
+    assert list(outcome.shelf.status.values()) == ["trial", "withdrawn", "withdrawn"]

@@ -8,13 +8,13 @@ import pytest
 import torch
 import transformers
 import trl
-from scipy.stats import chisquare
+from scipy.stats import chisquare, zscore
 from tiny import ARCHITECTURES, build
 
 from labkit import Engine, Task
 from labkit.engine import Call, run_episodes
 from labkit.engine.requests import failure
-from labkit.training import Policy, grpo, leave_one_out, reinforce, warm_start
+from labkit.training import Policy, grpo, leave_one_out, reinforce, standardise, warm_start
 from labkit.training.scoring import Chunk
 
 
@@ -214,6 +214,12 @@ def test_a_policy_learns_to_read_its_task_and_can_be_saved(model, rank, tmp_path
     assert [reply.text for [reply] in engine.generate(list("abc"), choices=choices)] == choices
     with pytest.raises(FileExistsError):
         policy.save(saved)
+
+
+def test_grpos_advantage_is_scipys_z_score():
+    rewards = [0, 1, 1, 0.25, 1]
+    assert standardise([math.nan, *rewards]) == pytest.approx([0, *zscore(rewards, ddof=1)])
+    assert standardise([0.1] * 7) + standardise([1, math.nan]) == [0] * 9
 
 
 def test_leave_one_out_against_its_definition():

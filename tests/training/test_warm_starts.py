@@ -29,6 +29,20 @@ def test_a_warm_start_teaches_replies_and_their_end(model, rank, tmp_path):
         warm_start(Engine(model), PAIRS[:1], out, **settings)
 
 
+def test_a_warm_start_in_the_cache_is_made_once_and_loads_into_a_copy_of_the_engine(model, tmp_path):
+    engine, cache = Engine(model, role="pupil"), Cache(tmp_path / "cache")
+    before = engine.generate(["ping"], max_tokens=2)[0][0].logprobs
+    first, again, other = (warm_start(engine, PAIRS, cache, steps=n, learning_rate=0.1) for n in (1, 1, 2))
+    assert first == again != other
+    taught = engine.with_adapter(first)
+    now, loaded, left = (
+        e.generate(["ping"], max_tokens=2)[0][0].logprobs
+        for e in (taught, Engine(model, adapter=first, cache=False), engine)
+    )
+    assert now == loaded != left == before
+    assert taught.role == "pupil"
+
+
 def test_only_the_replies_count_in_the_loss(model, tmp_path):
     out = warm_start(Engine(model), PAIRS[:1], tmp_path / "out", steps=1)
     tokens = torch.tensor([[*transformers.AutoTokenizer.from_pretrained(model).encode("pingpong"), 0]])
@@ -78,6 +92,8 @@ def test_nano_is_an_ordinary_checkpoint_that_ships_and_that_grpo_can_train(tmp_p
     assert warm_nano(pairs, steps=60, cache=replaying) == shipped
     with pytest.raises(ReplayMiss, match="nano model"):
         warm_nano(pairs[1:], steps=30, cache=replaying)
+    with pytest.raises(ReplayMiss, match="nano model"):
+        warm_nano(pairs, steps=60, batch=8, cache=replaying)
 
     tasks = [Task("0", "even", "0", "math"), Task("1", "odd", "3", "math")]
     settings = {"steps": 30, "batch": 2, "max_tokens": 2, "lora_rank": 0, "learning_rate": 2e-4}
