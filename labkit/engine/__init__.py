@@ -3,7 +3,7 @@
 from labkit.engine.budget import Budget, BudgetExceeded
 from labkit.engine.cache import Cache, ReplayMiss
 from labkit.engine.core import Engine
-from labkit.engine.episodes import Call, Episode, run_episodes
+from labkit.engine.episodes import Call, Episode, run_episodes, together
 from labkit.engine.requests import Message, Prompt, Reply
 
 __all__ = [
@@ -18,4 +18,5 @@ __all__ = [
     "ReplayMiss",
     "Reply",
     "run_episodes",
+    "together",
 ]

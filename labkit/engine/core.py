@@ -1,7 +1,8 @@
 """The one interface to every model: look in the cache, check the budget, and batch the rest."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
 from importlib.util import find_spec
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 BACKENDS = ("transformers", "vllm", "endpoint")
 log = logging.getLogger("labkit")
+# Set inside a job of `together`, whose requests wait to share a batch with the other jobs'.
+pooled: ContextVar[Callable[["Engine", Sequence[Request]], list[Reply]]] = ContextVar("pooled")
 
 
 class Engine:
@@ -30,6 +33,7 @@ class Engine:
     `cache` is a folder, a `Cache`, or `False`. `prices` are dollars per million (input, output) tokens.
     `options` go to the chat template in process, and into the request body for an endpoint.
     `adapter` is a LoRA adapter's folder. `vllm_options` go to `vllm.LLM`.
+    `bfloat16` runs a frozen model in that type, on a CPU that has instructions for it.
     """
 
     def __init__(
@@ -42,6 +46,7 @@ class Engine:
         adapter: StrPath | None = None,
         device: str | None = None,
         memory_share: float = 0.9,
+        bfloat16: bool = False,
         vllm_options: Mapping[str, Any] | None = None,
         api_key_env: str | None = None,
         prices: Sequence[float] = (0.0, 0.0),
@@ -75,6 +80,7 @@ class Engine:
         self._endpoint: dict[str, Any] = {"base_url": base_url, "api_key_env": api_key_env}
         self._endpoint |= {"concurrency": concurrency, "retries": retries, "timeout": timeout}
         self._memory_share, self._vllm_options = memory_share, dict(vllm_options or {})
+        self._bfloat16 = bfloat16
         self._insists = bool(backend or vllm_options)
         self._trained: Trainable | None = None
         self._expects_recordings = isinstance(cache, Cache)
@@ -99,7 +105,8 @@ class Engine:
 
     def complete(self, groups: Sequence[Sequence[Request]]) -> list[list[Reply]]:
         """The replies to groups of requests, which may differ in every setting."""
-        replies = iter(self._complete([request for group in groups for request in group]))
+        requests = [request for group in groups for request in group]
+        replies = iter(pooled.get(Engine._complete)(self, requests))
         return [list(islice(replies, len(group))) for group in groups]
 
     def key(self, request: Request) -> str:
@@ -208,7 +215,7 @@ class Engine:
             else:
                 from labkit.engine.local import LocalBackend
 
-                self._loaded = LocalBackend(self.source, self._trained, share, self.device)
+                self._loaded = LocalBackend(self.source, self._trained, share, self.device, self._bfloat16)
         return self._loaded
 
     def _worst_case(self, request: Request) -> tuple[int, float]:

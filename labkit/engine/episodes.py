@@ -6,14 +6,19 @@ An episode is a generator. It yields a `Call`, is sent that call's replies, and 
         [draft] = yield Call(engine, question, max_tokens=32)
         [final] = yield Call(engine, f"Shorten: {draft.text}", max_tokens=8)
         return final.text
+
+Code that calls `Engine.generate` in the ordinary way gets the same batching from `together`.
 """
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
-from labkit.engine.core import Engine
-from labkit.engine.requests import Prompt, Reply, make_requests
+from greenlet import getcurrent, greenlet
+
+from labkit.engine.core import Engine, pooled
+from labkit.engine.requests import Prompt, Reply, Request, make_requests
 
 
 class Call:
@@ -24,6 +29,19 @@ class Call:
 
     def __init__(self, engine: Engine, prompt: Prompt, **settings: Any) -> None:
         self.engine, self.prompt, self.settings = engine, prompt, settings
+
+    def requests(self) -> Sequence[Request]:
+        return make_requests(self.prompt, **self.settings)
+
+
+class _Made(Call):
+    """Requests that a job has made already."""
+
+    def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
+        self.engine, self._requests = engine, requests
+
+    def requests(self) -> Sequence[Request]:
+        return self._requests
 
 
 Result = TypeVar("Result")
@@ -46,6 +64,33 @@ def run_episodes(episodes: Iterable[Episode[Result]]) -> list[Result]:
                 groups[call.engine][index] = call
         inbox = {}
         for engine, calls in groups.items():
-            answers = engine.complete([make_requests(c.prompt, **c.settings) for c in calls.values()])
+            answers = engine.complete([call.requests() for call in calls.values()])
             inbox.update(zip(calls, answers, strict=True))
     return [results[index] for index in range(len(running))]
+
+
+def together(jobs: Iterable[Callable[[], Result]]) -> list[Result]:
+    """The result of each function, in order. Whenever one asks an engine, it waits for the others to.
+
+    Only one runs at a time, so they need no locks. A job may itself call `together`.
+    """
+    with ExitStack() as stack:
+        return run_episodes([stack.enter_context(closing(_as_episode(job))) for job in jobs])
+
+
+def _as_episode(job: Callable[[], Result]) -> Episode[Result]:
+    caller = getcurrent()
+
+    def start() -> Result:
+        pooled.set(lambda engine, requests: caller.switch(_Made(engine, requests)))
+        return job()
+
+    running = greenlet(start)
+    out = running.switch()
+    try:
+        while not running.dead:
+            out = running.switch((yield out))
+    finally:
+        if not running.dead:  # another job or the engine failed
+            running.throw()
+    return out

@@ -1,4 +1,4 @@
-"""Float32 matrix products through oneDNN, which on x86 beats the BLAS that torch uses by default."""
+"""Matrix products through oneDNN, which on x86 beats the BLAS that torch uses by default."""
 
 import torch
 import torch.nn.functional as F

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from labkit.engine.networks import Trainable, default_device, is_packed, load_frozen
+from labkit.engine.networks import Trainable, default_device, has_bfloat16, is_packed, load_frozen
 from labkit.engine.packed import PackedDecoder, bytes_per_token, shared_length
 from labkit.engine.padded import PaddedDecoder
 from labkit.engine.requests import Reply, Request, failure
@@ -33,12 +33,17 @@ class _Loaded:
 
 
 # Running a notebook cell again finds the model that is already in memory.
-_in_memory: WeakValueDictionary[tuple[str, str], _Loaded] = WeakValueDictionary()
+_in_memory: WeakValueDictionary[tuple[str, str, bool], _Loaded] = WeakValueDictionary()
 
 
 class LocalBackend:
     def __init__(
-        self, source: Source, trained: Trainable | None, memory_share: float, device: str | None
+        self,
+        source: Source,
+        trained: Trainable | None,
+        memory_share: float,
+        device: str | None,
+        bfloat16: bool = False,
     ) -> None:
         device = device or default_device()
         self._codec, self._trained = Codec(source), trained
@@ -46,9 +51,10 @@ class LocalBackend:
         if trained:
             self._loaded = _prepare(trained.network, trained.identity, memory_share / 2)
         else:
-            key = source.identity, device
+            bfloat16 = bfloat16 and has_bfloat16(device)
+            key = source.identity, device, bfloat16
             loaded = _in_memory.get(key) or _prepare(
-                load_frozen(source, device), source.identity, memory_share
+                load_frozen(source, device, bfloat16), source.identity, memory_share
             )
             self._loaded = _in_memory[key] = loaded
         small = self._loaded.decoder.model.num_parameters() < 10**7

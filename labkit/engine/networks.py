@@ -20,18 +20,26 @@ def default_device() -> str:
     return accelerator.type if accelerator else "cpu"
 
 
+def has_bfloat16(device: str) -> bool:
+    """On a CPU without instructions for it, bfloat16 is slower than float32."""
+    return device == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def load_plain(source: Source, device: str, *, full: bool = False, **options: Any) -> Any:
     """The network as transformers and peft build it. `full` is for training all weights, in float32."""
     transformers.logging.disable_progress_bar()
     dtype = torch.float32 if full or device in ("cpu", "mps") else "auto"
     network = transformers.AutoModelForCausalLM.from_pretrained(
-        source.model, dtype=dtype, device_map=device, **options
+        source.model, device_map=device, **{"dtype": dtype} | options
     )
     return (_with_adapter(network, source.adapter) if source.adapter else network).eval()
 
 
-def load_frozen(source: Source, device: str) -> Any:
-    network = load_plain(source, device, **_attention(source.model, device)).requires_grad_(False)
+def load_frozen(source: Source, device: str, bfloat16: bool = False) -> Any:
+    options = _attention(source.model, device)
+    if bfloat16:
+        options["dtype"] = torch.bfloat16
+    network = load_plain(source, device, **options).requires_grad_(False)
     if device == "cpu":
         speed_up(network, repack=is_packed(network))  # other architectures may read a weight directly
     return network

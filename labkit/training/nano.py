@@ -48,7 +48,7 @@ def warm_nano(
             texts = [text for messages, reply in pairs for text in (*(m["content"] for m in messages), reply)]
             _build(blank, texts, seed)
             engine = Engine(blank, backend="transformers", cache=False)
-            settings = {"learning_rate": 2e-3, "batch": 32} | config
+            settings: dict[str, Any] = {"learning_rate": 2e-3, "batch": 32} | config
             warm_start(engine, pairs, taught, steps=steps, lora_rank=0, seed=seed, **settings)
             # Half precision halves what ships. It is trained and, on CPU, run in float32.
             transformers.AutoModelForCausalLM.from_pretrained(taught, dtype=torch.bfloat16).save_pretrained(

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from labkit import Budget, Engine
-from labkit.engine import BudgetExceeded, Cache, Call, ReplayMiss, run_episodes
+from labkit.engine import BudgetExceeded, Cache, Call, ReplayMiss, run_episodes, together
 
 PROMPTS = [f"p{i:02}" for i in range(40)]
 
@@ -125,6 +125,39 @@ def test_episodes_of_different_lengths_share_one_call_a_turn(server, monkeypatch
 
     assert run_episodes(map(episode, [2, 0, 3, 1])) == ["echo echo 2", "0", "echo echo echo 3", "echo 1"]
     assert sizes == [3, 2, 1]
+
+
+def test_plain_functions_run_together_share_batches_even_when_nested(server, monkeypatch):
+    engine, sizes = Engine("m", base_url=server.url), []
+    live = engine._run_live
+    monkeypatch.setattr(engine, "_run_live", lambda missing: sizes.append(len(missing)) or live(missing))
+
+    def chat(text, turns):
+        for _ in range(turns):
+            text = engine.generate([text])[0][0].text
+        return text
+
+    def pair(name):
+        return together([lambda: chat(f"{name}1", 1), lambda: chat(f"{name}2", 2)])
+
+    results = together([lambda: pair("a"), lambda: chat("none", 0), lambda: pair("b")])
+    assert results == [["echo a1", "echo echo a2"], "none", ["echo b1", "echo echo b2"]]
+    assert sizes == [4, 2]
+    assert chat("after", 1) == "echo after"
+
+
+def test_one_jobs_error_ends_the_others_cleanly(server):
+    engine, closed = Engine("m", base_url=server.url), []
+
+    def patient():
+        try:
+            engine.generate(["a"]), engine.generate(["b"])
+        finally:
+            closed.append(True)
+
+    with pytest.raises(ZeroDivisionError):
+        together([patient, lambda: engine.generate(["c"]) and 1 / 0])
+    assert closed == [True]
 
 
 @pytest.mark.parametrize(
