@@ -11,6 +11,7 @@ dependencies:
   - accelerate>=1.10
   - beautifulsoup4>=4.13
   - datasets>=4.7
+  - greenlet>=3
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - joblib>=1.4
@@ -20,6 +21,7 @@ dependencies:
   - nbformat>=5.10
   - numpy>=2
   - openai>=2
+  - openpyxl>=3.1
   - papermill>=2.6
   - peft>=0.18
   - polars>=1.40

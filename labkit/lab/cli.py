@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
@@ -118,19 +119,22 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 @app.command()
 def fetch(
     models: Annotated[bool, typer.Option(help="The three SmolLM2 models, 4.4 GB.")] = True,
-    data: Annotated[bool, typer.Option(help="The public data sets, 120 MB.")] = True,
+    data: Annotated[bool, typer.Option(help="The public data sets, 135 MB.")] = True,
 ) -> None:
     """Download models and public data ahead of time."""
     from huggingface_hub import snapshot_download
 
     from labkit.tasks import public
 
-    problems = []
-    for name in public.sources() if data else ():
+    def problem_with(name: str) -> str:
         try:
             public.fetch(name)
         except public.DataUnavailable as error:
-            problems.append(str(error))
+            return str(error)
+        return ""
+
+    with ThreadPoolExecutor(8) as pool:
+        problems = list(filter(None, pool.map(problem_with, public.sources() if data else ())))
     for model in _MODELS if models else ():
         snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
     if problems:

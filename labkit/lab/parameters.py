@@ -66,15 +66,16 @@ def from_kernel(namespace: Mapping[str, Any]) -> dict[str, Any]:
     return check({name: namespace.get(name) for name in [*annotations, *given]}, annotations)
 
 
-def load_code(reference: str) -> Callable[..., Any]:
-    """The user's own function, named as "file.py:name"."""
+def load_code(reference: str, kind: Any = Callable) -> Any:
+    """The user's own function, or object of another `kind`, named as "file.py:name"."""
     path, _, name = reference.rpartition(":")
     if not Path(path).expanduser().is_file():
         raise ValueError(f"{reference!r} must be 'file.py:name', with a file that exists.")
-    function = runpy.run_path(str(Path(path).expanduser())).get(name)
-    if not callable(function):
-        raise ValueError(f"{path} defines no function named {name!r}.")
-    return function
+    found = runpy.run_path(str(Path(path).expanduser())).get(name)
+    if not isinstance(found, kind):
+        what = "function" if kind is Callable else kind.__name__
+        raise ValueError(f"{path} defines no {what} named {name!r}.")
+    return found
 
 
 def _statements(cell: str) -> list[ast.stmt]:

@@ -55,24 +55,17 @@ class SectionIndex:
     ) -> Self:
         """Over a folder of skills or a table of them; or, given the folder of a saved index, that index.
 
-        `blocklist` names repositories to leave out. A larger `fraction` holds every skill of a smaller one.
+        The other arguments are those of `choose_skills`.
         """
-        if not 0 < fraction <= 1 or isinstance(blocklist, str):
-            raise ValueError("fraction must be above 0 and at most 1, and blocklist a list of repositories.")
         if (Path(path).expanduser() / "index.json").is_file() and (Path(path).expanduser() / "bm25").is_dir():
-            if fraction < 1 or blocklist or whole:
+            if fraction != 1 or blocklist or whole:
                 raise ValueError(
                     f"{path} is a saved index. To choose among skills, give the skills themselves."
                 )
             return cls.load(path)
-        skills, blocked = read_skills(path), set(map(_repository_key, blocklist))
-        if unknown := blocked - {_repository_key(skill.repository) for skill in skills}:
-            log.warning(
-                "No skill is from these repositories of the blocklist: %s", ", ".join(sorted(unknown))
-            )
-        skills = [skill for skill in skills if _repository_key(skill.repository) not in blocked]
-        draw = sorted(range(len(skills)), key=lambda i: digest(seed, skills[i].repository, skills[i].source))
-        return cls((skills[i] for i in sorted(draw[: max(1, round(fraction * len(skills)))])), whole=whole)
+        return cls(
+            choose_skills(read_skills(path), fraction=fraction, blocklist=blocklist, seed=seed), whole=whole
+        )
 
     def search(self, query: str, k: int = 5) -> list[Section]:
         """At most `k` sections that share a term with the query, best first. Ties go to the earlier one."""
@@ -113,6 +106,20 @@ class SectionIndex:
         index._bm25 = bm25s.BM25.load(folder / "bm25", mmap=True, show_progress=False)
         index._sections = pa.ipc.open_file(pa.memory_map(str(folder / "sections.arrow"))).read_all()
         return index
+
+
+def choose_skills(
+    skills: Sequence[Skill], *, fraction: float = 1.0, blocklist: Sequence[str] = (), seed: int = 0
+) -> list[Skill]:
+    """`blocklist` names repositories to leave out. A larger `fraction` holds every skill of a smaller one."""
+    if not 0 < fraction <= 1 or isinstance(blocklist, str):
+        raise ValueError("fraction must be above 0 and at most 1, and blocklist a list of repositories.")
+    blocked = set(map(_repository_key, blocklist))
+    if unknown := blocked - {_repository_key(skill.repository) for skill in skills}:
+        log.warning("No skill is from these repositories of the blocklist: %s", ", ".join(sorted(unknown)))
+    skills = [skill for skill in skills if _repository_key(skill.repository) not in blocked]
+    draw = sorted(range(len(skills)), key=lambda i: digest(seed, skills[i].repository, skills[i].source))
+    return [skills[i] for i in sorted(draw[: max(1, round(fraction * len(skills)))])]
 
 
 def section_terms(section: Section) -> list[str]:

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import yaml
 
+from labkit.engine.requests import Message, Prompt, as_messages
 from labkit.paths import StrPath, replacing
 from labkit.tasks.tables import read_table, read_text
 
@@ -39,11 +40,15 @@ class Skill:
     repository: str = ""
     licence: str = ""
 
+    @property
+    def advice(self) -> str:
+        """What a model is shown."""
+        return self.body or self.description
+
     @classmethod
     def parse(cls, text: str, source: str = "", **known: str) -> Self:
         """`known` fills in the fields that the front matter lacks."""
-        text = re.sub(r"\r\n?", "\n", text).removeprefix("\ufeff")
-        front = _FRONT_MATTER.match(text)
+        front = _FRONT_MATTER.match(text := _plain_lines(text))
         fields = _read_fields((front[1] or "").replace("\xa0", " ")) if front else {}
         body = text[front.end() :] if front and (fields or not front[1]) else text
         return cls(
@@ -55,8 +60,11 @@ class Skill:
             fields.get("license") or fields.get("licence") or known.get("licence", ""),
         )
 
-    def write(self, folder: StrPath) -> Path:
-        """Write `<folder>/<name>/SKILL.md`, and return its path."""
+    def write(self, folder: StrPath, *, like: str = "") -> Path:
+        """Write `<folder>/<name>/SKILL.md`, and return its path.
+
+        `like` is the text of another `SKILL.md`, whose other front matter carries over.
+        """
         if len(self.name) > 64 or not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", self.name):
             raise ValueError(
                 f"{self.name!r:.80} must have 1 to 64 lowercase letters, digits or single inner hyphens."
@@ -65,10 +73,19 @@ class Skill:
             raise ValueError(f"The description of {self.name} must have 1 to 1,024 characters.")
         fields = {"name": self.name, "description": self.description}
         fields |= {"license": self.licence} if self.licence else {}
+        fields |= {key: value for key, value in _typed_fields(like).items() if str(key).lower() not in fields}
         front = yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=2000)
         with replacing(path := Path(folder).expanduser() / self.name / "SKILL.md") as scratch:
             scratch.write_text(f"---\n{front}---\n\n{self.body}\n", "utf-8")
         return path
+
+
+def with_skill(prompt: Prompt, skill: str) -> list[Message]:
+    """The skill's text goes at the end of the system message."""
+    messages = as_messages(prompt)
+    opening = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+    system = "\n\n".join(filter(None, [opening, skill]))
+    return [{"role": "system", "content": system}, *messages] if system else messages
 
 
 def read_skills(path: StrPath) -> list[Skill]:
@@ -138,6 +155,20 @@ def _read_rows(path: Path) -> Iterator[Skill]:
 
 def _skip(what: object, why: object) -> None:
     log.warning("Skipped %s: %s.", what, why)
+
+
+def _plain_lines(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text).removeprefix("\ufeff")
+
+
+def _typed_fields(text: str) -> dict[str, Any]:
+    """A skill's front matter, with its lists and flags as YAML has them."""
+    front = (match[1] or "") if (match := _FRONT_MATTER.match(_plain_lines(text))) else ""
+    try:
+        fields = yaml.safe_load(front)
+    except (yaml.YAMLError, RecursionError, ValueError):
+        fields = None
+    return fields if isinstance(fields, dict) else _read_fields(front)
 
 
 def _read_fields(front: str) -> dict[str, str]:

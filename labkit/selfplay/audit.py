@@ -8,9 +8,9 @@ from typing import Any
 
 import polars as pl
 
-from labkit.engine import BudgetExceeded, Engine, Message, Prompt
-from labkit.engine.requests import as_messages, make_requests
-from labkit.library import Skill
+from labkit.engine import BudgetExceeded, Engine, Prompt
+from labkit.engine.requests import make_requests
+from labkit.library import Skill, with_skill
 from labkit.selfplay.withdrawal import SkillLedger
 from labkit.tasks import Task, answer_prompt
 from labkit.tasks.rollouts import judge
@@ -19,16 +19,6 @@ log = logging.getLogger("labkit")
 
 HIDDEN, VISIBLE = 3, 2
 _VERDICTS = {"admit": "keep", "withdraw": "withdraw", "undecided": "undecided"}
-
-
-def with_skill(prompt: Prompt, skill: Skill) -> list[Message]:
-    """The skill goes at the end of the system message."""
-    messages = as_messages(prompt)
-    opening = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-    return [
-        {"role": "system", "content": "\n\n".join([*opening, skill.body or skill.description])},
-        *messages,
-    ]
 
 
 def audit_skills(
@@ -70,7 +60,7 @@ def audit_skills(
         arms = [
             make_requests(asked, n=n, **sampling)
             for name, task in trials
-            for asked, n in ((prompt(task), HIDDEN), (with_skill(prompt(task), named[name]), VISIBLE))
+            for asked, n in ((prompt(task), HIDDEN), (with_skill(prompt(task), named[name].advice), VISIBLE))
         ]
         try:
             replies = engine.complete(arms)

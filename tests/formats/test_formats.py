@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 from labkit import Engine, Handbook, SectionIndex, SkillLedger, run_python
+from labkit.adaptation import History
 from labkit.engine import Cache, Reply
 from labkit.lab import claims
 from labkit.training import Policy, grid, warm_start
@@ -64,6 +65,16 @@ def test_a_section_index():
         "a/SKILL.md",
         "MIT",
     )
+
+
+def test_a_skills_history():
+    history = History.load(V1 / "history.json")
+    [lesson] = history.lessons
+    assert [(r.accepted, r.score, r.rollouts) for r in history.revisions] == [
+        (True, 0.5, 4),
+        (False, 0.25, 12),
+    ]
+    assert (lesson.text, lesson.origins[0].trail, lesson.origins[0].licence) == ("Grind.", ("A", "B"), "MIT")
 
 
 def test_a_runs_claims():

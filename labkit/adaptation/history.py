@@ -1,0 +1,100 @@
+"""What an optimisation made: every revision of the skill, and where each lesson came from."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from labkit.library import Skill
+from labkit.paths import StrPath, read_document, write_document
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Need:
+    """Something that the skill should cover, and a query for sections about it."""
+
+    requirement: str
+    query: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A section that a lesson's writer was shown. `licence` is empty where its skill states none."""
+
+    source: str
+    trail: tuple[str, ...]
+    repository: str
+    licence: str
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One with a `problem` is kept on record, and left out of the skill."""
+
+    need: Need
+    text: str
+    origins: tuple[Origin, ...] = ()
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A skill's text, and the lessons that were written on the way to it."""
+
+    text: str
+    lessons: tuple[Lesson, ...] = ()
+
+
+@dataclass(frozen=True)
+class Revision:
+    """`score` is on the validation tasks that it met, and `rollouts` counts all that were spent so far.
+
+    `copied` is what the draft repeats from the training tasks.
+    """
+
+    draft: Draft
+    accepted: bool
+    reason: str
+    score: float | None = None
+    rollouts: int = 0
+    copied: tuple[str, ...] = ()
+
+
+@dataclass
+class History:
+    """The first revision is the start. `stopped` says what ended the run, which is never convergence."""
+
+    revisions: list[Revision] = field(default_factory=list)
+    stopped: str = ""
+
+    @property
+    def best(self) -> Revision:
+        return next(revision for revision in reversed(self.revisions) if revision.accepted)
+
+    @property
+    def lessons(self) -> list[Lesson]:
+        """Those that stand in the best skill."""
+        kept = (lesson for r in self.revisions if r.accepted for lesson in r.draft.lessons)
+        return [lesson for lesson in kept if not lesson.problem and lesson.text in self.best.draft.text]
+
+    def write(self, folder: StrPath, name: str, description: str, *, like: str = "") -> Path:
+        """Write `<folder>/<name>/SKILL.md` with `history.json` beside it, and return the skill's path.
+
+        `like` is the text of a `SKILL.md` whose other front matter carries over. A name or description
+        that the format forbids is trimmed to fit, so that no finished run is lost to it.
+        """
+        name = re.sub(r"[^a-z0-9]+", "-", name.lower())[:64].strip("-") or "skill"
+        path = Skill(name, description.strip()[:1024] or name, self.best.draft.text).write(folder, like=like)
+        content = _STORED.dump_python(self, mode="json")
+        write_document(path.with_name("history.json"), "skill-history", FORMAT_VERSION, content)
+        return path
+
+    @staticmethod
+    def load(path: StrPath) -> "History":
+        return _STORED.validate_python(read_document(path, "skill-history", FORMAT_VERSION))
+
+
+_STORED = TypeAdapter(History)
