@@ -58,10 +58,10 @@ class Optimiser:
     def diagnose(self, skill: str, failures: pl.DataFrame) -> list[Need]:
         """A need for each way of failing: the paper's textual gradients."""
         chunks = [
-            f"Skill:\n{outline(skill, words=self.tokens // 4)}\n\n{self.show(rows)}"
+            partial(self.reflect, "diagnose", outline(skill, words=self.tokens // 4), rows, lines=len(rows))
             for rows in failures.iter_slices(self.chunk)
         ]
-        replies = together(partial(self.write, "diagnose", chunk, lines=self.most) for chunk in chunks)
+        replies = together(chunks)
         merged, *rest = [*map(_needs, replies)] or [[]]
         for need in (need for needs in rest for need in needs):
             if len(merged) < self.most and not self._repeats(need, merged):
@@ -102,6 +102,11 @@ class Optimiser:
             "\n".join(f"{label}: {_shorten(row[name], self.chars)}" for name, label in labels.items())
             for row in failures.iter_rows(named=True)
         )
+
+    def reflect(self, role: str, skill: str, failures: pl.DataFrame, *, lines: int) -> str:
+        """A role's reply to some failures. It is not shown the goal, which a small model would recite."""
+        question = f"Harness: {self.harness.description}\nSkill:\n{skill}\n\n{self.show(failures)}"
+        return self.ask(chat(__package__, role, question), lines=lines)
 
     def write(self, role: str, question: str, *, notes: str = "", **settings: Any) -> str:
         """The reply of the role whose prompt is `prompts/<role>.txt`."""
@@ -160,6 +165,6 @@ def _needs(reply: str) -> list[Need]:
 
 
 def _shorten(text: str, chars: int) -> str:
-    """A transcript's end says as much as its start."""
-    text = text.strip() or "nothing"
+    """On one line, since a small model reads only a field's first. Its end says as much as its start."""
+    text = " ".join(text.split()) or "nothing"
     return text if len(text) <= chars else f"{text[: chars // 2]} ... {text[-chars // 2 :]}"

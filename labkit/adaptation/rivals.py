@@ -35,8 +35,7 @@ def textgrad(optimiser: Optimiser, skill: str, failures: pl.DataFrame, _progress
 def skillopt(optimiser: Optimiser, skill: str, failures: pl.DataFrame, progress: float = 0.0) -> Draft:
     """A few bounded edits: four at first, falling to two."""
     most = round(4 - 2 * progress)
-    shown = optimiser.show(failures.head(optimiser.chunk))
-    reply = optimiser.write("edit", f"Skill:\n{outline(skill)}\n\n{shown}", lines=most)
+    reply = optimiser.reflect("edit", outline(skill), failures.head(_at_once(optimiser)), lines=most)
     edits = [
         Edit(kind.lower(), int(place or 0), text)
         for kind, place, text in _EDIT.findall(reply)
@@ -85,6 +84,11 @@ def improve_with_gepa(
     return log.history
 
 
+def _at_once(optimiser: Optimiser) -> int:
+    """An updater that reads once sees as many failures as RASU can act on."""
+    return max(optimiser.chunk, optimiser.most)
+
+
 class _Bridge:
     """GEPA's adapter, reflection model, callback and logger."""
 
@@ -106,7 +110,7 @@ class _Bridge:
 
     def make_reflective_dataset(self, _candidate: object, eval_batch: Any, _components: object) -> Any:
         failures = [row for row in eval_batch.trajectories if row["status"] not in ("right", "error")]
-        shown = (self._optimiser.show(pl.DataFrame([row])) for row in failures[: self._optimiser.chunk])
+        shown = (self._optimiser.show(pl.DataFrame([row])) for row in failures[: _at_once(self._optimiser)])
         return {"skill": [{"Failure": text} for text in shown]}
 
     def reflect(self, prompt: Any) -> str:
