@@ -26,6 +26,7 @@ test: lint
 	$(BIN)/pytest -m "not slow"
 
 test-full: lint
+	$(BIN)/pip install --quiet --editable ".[textworld]"
 	$(BIN)/pytest
 
 .venv/installed: pyproject.toml

@@ -103,7 +103,10 @@ class Run:
         note: str = "",
         missing: str = "",
     ) -> None:
-        """Add a row to the ledger. If the data is `missing`, say why, and the row is `not run`."""
+        """Add a row to the ledger. If the data is `missing`, say why, and the row is `not run`.
+
+        The row's numbers are those of the first contrast that has the claim's own verdict.
+        """
         if evidence not in claims.EVIDENCE:
             raise ValueError(f"evidence must be one of {claims.EVIDENCE}, not {evidence!r}.")
         details = {"evidence": evidence, "models": list(models), "data": data, "scale": self.settings.scale}
@@ -112,12 +115,13 @@ class Run:
             missing = "The smoke scale gives no verdicts."
         elif evidence in ("pretrained", "nano") and substitute:
             missing = f"{substitute} stood in for every model, which gives no verdicts."
+        ordered = sorted(contrasts, key=lambda contrast: contrast.verdict != claims.verdict(contrasts))
         told = (
             f"{contrasts[0].what}: not measured. {missing}"
             if missing
-            else "; ".join(map(str, contrasts)) + f". {note}"
+            else "; ".join(map(str, ordered)) + f". {note}"
         )
-        row = claims.make_row(claim, () if missing else contrasts, note=told.strip(), **details)
+        row = claims.make_row(claim, () if missing else ordered, note=told.strip(), **details)
         self.rows[claim, evidence, data, contrasts[0].what] = row
         self._write(finished=False)
         print(

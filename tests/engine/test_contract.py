@@ -3,41 +3,19 @@
 The vLLM cases are slow, and skip where it is not installed.
 """
 
-import socket
-import subprocess
 import sys
-import time
-from contextlib import contextmanager
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from servers import TRANSFORMERS, serving
 
 from labkit import Engine
 from labkit.engine import Call, run_episodes
 
 NEEDS_VLLM = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
 PROMPTS = ["What is the capital of France?", "Count from one to twenty."]
-
-
-@contextmanager
-def serving(command, folder):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [*command, "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
-    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        try:
-            for _ in range(2400):
-                assert process.poll() is None, (folder / "log").read_text()[-3000:]
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.25)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            process.terminate()
 
 
 @pytest.fixture(
@@ -56,10 +34,9 @@ def kind(request):
 @pytest.fixture(scope="module")
 def engine(kind, small_model, tmp_path_factory):
     servers = {
-        "transformers serve": [Path(sys.executable).with_name("transformers"), "serve", small_model],
+        "transformers serve": [*TRANSFORMERS, small_model],
         "vllm server": [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", small_model],
     }
-    servers["transformers serve"] += ["--device", "cpu"]
     servers["vllm server"] += ["--enforce-eager", "--max-model-len", "512", "--no-enable-chunked-prefill"]
     if kind in servers:
         with serving(servers[kind], tmp_path_factory.mktemp("server")) as url:

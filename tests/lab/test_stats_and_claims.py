@@ -83,7 +83,7 @@ def test_the_committed_ledger_lists_every_claim_and_its_verdicts_follow_from_its
                 Contrast("", Interval(0, float(low), float(high), row["n"]), float(bound), bool(least))
                 for bound, least, low, high in parts
             ]
-            assert claims.verdict(again) == row["verdict"]
+            assert claims.verdict(again) == again[0].verdict == row["verdict"]
             assert (again[0].interval.low, again[0].interval.high) == pytest.approx(
                 (row["low"], row["high"]), abs=0.006
             )
