@@ -25,11 +25,10 @@ _RUN = 8  # words of a training prompt
 
 def missing_tools(text: str, harness: Harness) -> list[str]:
     """The functions, scripts, modules and well-known programs in a text that the harness does not list."""
-    told = f"{harness.goal} {harness.description}".casefold()
-    offered = {*_WORD.findall(told), *re.findall(r"\w+", told), *map(str.casefold, harness.tools)}
-    products = [word for word in re.findall(r"\w+", text) if word.casefold() in _PRODUCTS.split()]
-    names = [*_CALL.findall(text), *_NAMED.findall("\n" + text), *products]
-    return list(dict.fromkeys(name for name in names if name.casefold() not in offered))
+    told = [*_WORD.findall(harness.description), *re.findall(r"\w+", harness.description)]
+    # A goal's plain words are no tools: "filter by year" does not offer YEAR().
+    offered = {name.casefold() for name in (*told, *harness.tools, *_tools(harness.goal))}
+    return list(dict.fromkeys(name for name in _tools(text) if name.casefold() not in offered))
 
 
 def copied(text: str, tasks: Sequence[Task]) -> list[str]:
@@ -49,6 +48,11 @@ def copied(text: str, tasks: Sequence[Task]) -> list[str]:
         if not others and len(phrase) > 2 and f" {phrase} " in said:
             found.setdefault(task_id, phrase)
     return list(found.values())
+
+
+def _tools(text: str) -> list[str]:
+    products = [word for word in re.findall(r"\w+", text) if word.casefold() in _PRODUCTS.split()]
+    return [*_CALL.findall(text), *_NAMED.findall("\n" + text), *products]
 
 
 def _spaced(text: str) -> str:

@@ -5,7 +5,8 @@ model can do, and which keeps every line traceable to its sources.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -125,8 +126,15 @@ class Optimiser:
         return reply.text if reply.text in choices else choices[0]
 
     def _repeats(self, need: Need, needs: Sequence[Need]) -> bool:
-        listed = "".join(f"- {other.requirement}\n" for other in needs)
-        return self._choose("merge", f"{listed}New: {need.requirement}", ["different", "same"]) == "same"
+        """A small model calls nearly any two needs the same, so it sees only those with like words."""
+        words = set(terms(need.requirement))
+        listed = "".join(
+            f"- {other.requirement}\n"
+            for other in needs
+            if 2 * len(words & set(terms(other.requirement))) > len(words)
+        )
+        question = f"{listed}New: {need.requirement}"
+        return bool(listed) and self._choose("merge", question, ["different", "same"]) == "same"
 
     def _fault(self, lesson: str) -> str:
         if not lesson or lesson.endswith(":"):
@@ -138,7 +146,11 @@ class Optimiser:
         places = dict(enumerate(blocks(skill), 1))
         edits = {"append": Edit("append", text=lesson)}
         edits |= {f"insert {place}": Edit("insert", place, lesson) for place in places}
-        edits |= {f"replace {n}": Edit("replace", n, lesson) for n in places if places[n].strip() in old}
+        edits |= {
+            f"replace {n}": Edit("replace", n, lesson)
+            for n in _about(lesson, places)
+            if places[n].strip() in old
+        }
         words = self.tokens // 4
         question = f"{outline(skill, words=words)}\nNew: {' '.join(lesson.split()[:words])}"
         return edits[self._choose("place", question, list(edits)) if places else "append"]
@@ -150,6 +162,18 @@ def excerpt(text: str, query: str, chars: int) -> str:
         lines, wanted = text.split("\n"), set(terms(query))
         text = "\n".join(lines[max(range(len(lines)), key=lambda n: len(wanted & set(terms(lines[n])))) :])
     return " ".join(re.sub(r"`{3,}\w*|~{3,}", "", text).split())[:chars]
+
+
+def _about(lesson: str, places: Mapping[int, str]) -> list[int]:
+    """The blocks that a lesson may replace: it has a quarter of their terms that are rarest in the skill.
+
+    Offered every block, a small model overwrites good lines on other subjects.
+    """
+    new, old = set(terms(lesson)), {place: set(terms(block)) for place, block in places.items()}
+    uses = Counter(term for block in old.values() for term in block)
+    fewest = {place: min((uses[term] for term in block), default=0) for place, block in old.items()}
+    own = {place: {term for term in old[place] if uses[term] == fewest[place]} for place in old}
+    return [place for place, words in own.items() if 4 * len(words & new) >= max(1, len(words))]
 
 
 def _one_line(reply: str) -> str:

@@ -4,13 +4,14 @@ import re
 from dataclasses import replace
 from functools import partial
 
+import polars as pl
 import pytest
 import yaml
 
 from labkit import Budget, SectionIndex, Task
 from labkit.adaptation import Draft, Executor, History, Optimiser, answering, improve, initialise, no_loss
 from labkit.adaptation.harness import Outage
-from labkit.adaptation.history import Need
+from labkit.adaptation.history import Lesson, Need
 from labkit.adaptation.rivals import improve_with_gepa, reuse, skillopt, textgrad
 from labkit.library import Skill, read_skills
 
@@ -93,6 +94,29 @@ def test_needs_from_several_chunks_are_merged(optimiser):
     failures = Executor(HARNESS, optimiser.engine).run("", TRAINING)
     needs = replace(optimiser, chunk=1).diagnose("", failures)
     assert needs == [Need("Sound of cow", "cow"), Need("Sound of owl", "owl")]
+
+
+def test_a_model_that_calls_all_needs_the_same_merges_only_those_with_words_in_common(optimiser, scripted):
+    def respond(system, last):
+        return (
+            "same"
+            if system.startswith("Is the new")
+            else f"Need: {last.rpartition('Wanted: ')[2]} | Search: a"
+        )
+
+    engine, needs = scripted(respond), ["Count rows", "Sort by date", "Count the rows"]
+    failures = pl.DataFrame(dict.fromkeys(["prompt", "transcript", "result", "answer"], needs))
+    found = replace(optimiser, engine=engine, chunk=1).diagnose("", failures)
+    assert [need.requirement for need in found] == needs[:2]
+
+
+@pytest.mark.parametrize("place", [1, 2, 3])
+def test_a_lesson_replaces_only_a_line_on_its_own_subject(place, scripted):
+    old = ["To crop, use im.crop(box).", "To rotate, use im.rotate(angle).", "To blur, use im.filter(BLUR)."]
+    new = Lesson(Need("a", "b"), "To rotate, use im.rotate(angle, expand=True).", (), "")
+    optimiser = Optimiser(scripted(lambda *_: f"replace {place}"), HARNESS)
+    lines = optimiser.revise("\n".join(f"- {line}" for line in old), [new]).text[2:].split("\n- ")
+    assert lines == ([old[0], new.text, old[2]] if place == 2 else [*old, new.text])
 
 
 def test_a_lesson_for_a_missing_tool_is_tried_again_and_then_left_out(scripted):

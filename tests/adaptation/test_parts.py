@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from labkit import Task
-from labkit.adaptation import no_loss, sequential, strict_gain, three_splits
+from labkit.adaptation import answering, no_loss, sequential, strict_gain, three_splits
 from labkit.adaptation.checks import copied, missing_tools
 from labkit.adaptation.edits import Edit, apply, blocks
 from labkit.adaptation.sheets import SHEETS
@@ -46,6 +46,8 @@ def test_random_edits_do_what_they_would_to_a_list():
     [
         ("Use `COUNT(DISTINCT x)` and strftime('%Y', day) on the row(s), in SQL.", SQL, []),
         ("Use DATE_TRUNC('year', day) in PostgreSQL.", SQL, ["DATE_TRUNC", "PostgreSQL"]),
+        ("To filter by year, use YEAR(day).", SQL, ["YEAR"]),
+        ("In pandas, call melt(), not pivot().", answering("Use melt() in pandas to pivot."), ["pivot"]),
         ("Use `ws.merge_cells(range)` or Font(bold=True), with openpyxl.", SHEETS, []),
         ("Call `worksheet.merge_range('A1:B1')`, then run recalc.py.", SHEETS, ["merge_range", "recalc.py"]),
         (
