@@ -14,6 +14,19 @@ from labkit.lab import claims, parameters
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+# A widget reads the notebook's names when it is moved, by which time a later cell may have reused one.
+MOVE_WIDGETS = """
+import ipywidgets
+
+boxes = [box for box in Out.values() if isinstance(box, ipywidgets.VBox)]
+assert boxes
+for box in boxes:
+    control, view = box.children[0], box.children[-1]
+    before = view.children
+    control.notify_change({"name": "value", "type": "change", "new": control.value})
+    assert view.children != before
+    assert list(map(type, view.children)) == list(map(type, before))
+"""
 
 
 def run(folder, *arguments):
@@ -28,11 +41,11 @@ def as_parameters(values):
 
 
 @each_notebook
-def test_the_smoke_scale_runs_live_with_the_exercises_solutions(path, tmp_path):
+def test_the_smoke_scale_runs_live_with_its_widgets_and_the_exercises_solutions(path, tmp_path):
     notebook = nbformat.read(path, 4)
     solutions = re.findall(r"```python\n(.*?)```", notebook.cells[-1].source, re.DOTALL)
     assert len(solutions) == 3
-    notebook.cells += map(nbformat.v4.new_code_cell, solutions)
+    notebook.cells += map(nbformat.v4.new_code_cell, [MOVE_WIDGETS, *solutions])
     nbformat.write(notebook, tmp_path / path.name)
     run(tmp_path, tmp_path / path.name, "--scale", "smoke")
     assert set(json.loads((tmp_path / path.stem / "run.json").read_text())["sources"]) == {"live"}
