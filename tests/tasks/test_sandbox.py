@@ -2,6 +2,7 @@ import socket
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -122,8 +123,14 @@ def test_the_network_is_contained():
     assert "ConnectionRefusedError" in result.stderr
 
 
-def test_without_bubblewrap_code_needs_an_opt_in_unless_it_was_recorded(monkeypatch, tmp_path):
-    cache = Cache(tmp_path)
+@pytest.fixture
+def own_cache(tmp_path):
+    """Without the shipped recordings, where a model may have written the same code."""
+    return partial(Cache, tmp_path, recordings=tmp_path)
+
+
+def test_without_bubblewrap_code_needs_an_opt_in_unless_it_was_recorded(monkeypatch, own_cache):
+    cache = own_cache()
     run_python("print(1)", cache=cache)
     monkeypatch.setattr(sandbox, "_bubblewrap", lambda: None)
     monkeypatch.delenv(sandbox.OPT_IN)
@@ -131,13 +138,13 @@ def test_without_bubblewrap_code_needs_an_opt_in_unless_it_was_recorded(monkeypa
     with pytest.raises(SandboxUnavailable, match=r"apt install bubblewrap.*your files"):
         run_python("print(2)", cache=cache)
     with pytest.raises(ReplayMiss, match=r"print\(2\)"):
-        run_python("print(2)", cache=Cache(tmp_path, mode="replay-only"))
+        run_python("print(2)", cache=own_cache(mode="replay-only"))
 
 
-def test_a_timeout_is_not_kept_for_later_runs(tmp_path):
-    run_python("while True: pass", timeout=0.2, cache=Cache(tmp_path))
+def test_a_timeout_is_not_kept_for_later_runs(own_cache):
+    run_python("while True: pass", timeout=0.2, cache=own_cache())
     with pytest.raises(ReplayMiss):
-        run_python("while True: pass", timeout=0.2, cache=Cache(tmp_path, mode="replay-only"))
+        run_python("while True: pass", timeout=0.2, cache=own_cache(mode="replay-only"))
 
 
 def test_humaneval_solutions_all_pass_at_once_and_empty_ones_all_fail(public):
