@@ -22,8 +22,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Few tests fill two cores, so two run at once, on one thread each.
 test: lint
-	$(BIN)/pytest -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist worksteal
 
 test-full: lint
 	$(BIN)/pip install --quiet --editable ".[textworld]"
