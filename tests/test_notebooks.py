@@ -109,7 +109,7 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, roo
         short |= {"substitute": small_model, "lora_cycles": 2, "lora_variants": ["full"], "search_plans": 2}
         short |= {"answer_tokens": 4, "code_tokens": 8, "prompt_tokens": 4, "simulated_runs": 2}
         short |= {"families": ["shop:2"], "skill_folder": root / "data" / "skills" / "audit"}
-        short |= {"audit_groups": 3}
+        short |= {"audit_groups": 3, "max_edits": 6}  # with all 24 edits it takes over an hour on a CPU
     elif path.stem != "00_tour":
         public(public_tasks, "gsm8k")
         short = {
