@@ -10,6 +10,11 @@ os.environ |= {"LABKIT_OFFLINE": "1", "LABKIT_ALLOW_UNSANDBOXED": "1", "HF_HUB_D
 os.environ |= {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "MPLBACKEND": "agg"}
 
 
+def pytest_collection_modifyitems(items):
+    """The notebooks take longest, so they start first and the other tests fill the second core."""
+    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+
+
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LABKIT_CACHE", str(tmp_path / "default-cache"))
