@@ -1,6 +1,7 @@
 """The one interface to every model: look in the cache, check the budget, and batch the rest."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from copy import copy
@@ -34,6 +35,7 @@ class Engine:
     `options` go to the chat template in process, and into the request body for an endpoint.
     `adapter` is a LoRA adapter's folder. `vllm_options` go to `vllm.LLM`.
     `bfloat16` runs a frozen model in that type, on a CPU that has instructions for it.
+    `working_gb` is the memory for prefixes and batches, on any device but CUDA.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Engine:
         device: str | None = None,
         memory_share: float = 0.9,
         bfloat16: bool = False,
+        working_gb: float = 1.2,
         vllm_options: Mapping[str, Any] | None = None,
         api_key_env: str | None = None,
         prices: Sequence[float] = (0.0, 0.0),
@@ -66,6 +69,8 @@ class Engine:
             raise ValueError(f"prices are dollars per million (input, output) tokens, not {prices!r}.")
         if not 0 < memory_share <= 1 or concurrency < 1:
             raise ValueError("memory_share must be above 0 and at most 1, and concurrency at least 1.")
+        if not 0 < working_gb < math.inf:
+            raise ValueError(f"working_gb must be a number above 0, not {working_gb!r}.")
         self.prices = tuple(prices)
         self.source = Source.of(model, adapter, options or {}, vllm_options or {}, served=bool(base_url))
         self.model, self.options, self.device = self.source.model, self.source.options, device
@@ -80,7 +85,7 @@ class Engine:
         self._endpoint: dict[str, Any] = {"base_url": base_url, "api_key_env": api_key_env}
         self._endpoint |= {"concurrency": concurrency, "retries": retries, "timeout": timeout}
         self._memory_share, self._vllm_options = memory_share, dict(vllm_options or {})
-        self._bfloat16 = bfloat16
+        self._bfloat16, self._working_gb = bfloat16, working_gb
         self._insists = bool(backend or vllm_options)
         self._trained: Trainable | None = None
         self._expects_recordings = isinstance(cache, Cache)
@@ -215,7 +220,9 @@ class Engine:
             else:
                 from labkit.engine.local import LocalBackend
 
-                self._loaded = LocalBackend(self.source, self._trained, share, self.device, self._bfloat16)
+                self._loaded = LocalBackend(
+                    self.source, self._trained, share, self.device, self._bfloat16, self._working_gb
+                )
         return self._loaded
 
     def _worst_case(self, request: Request) -> tuple[int, float]:

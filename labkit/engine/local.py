@@ -20,8 +20,6 @@ from labkit.engine.sampling import Sample, advance
 from labkit.engine.source import Source
 from labkit.engine.tokens import Codec
 
-# Memory for stored prefixes, and as much again for the batch being decoded.
-_CPU_BYTES = 600_000_000
 _MOST_TOKENS = 65536
 
 
@@ -33,7 +31,7 @@ class _Loaded:
 
 
 # Running a notebook cell again finds the model that is already in memory.
-_in_memory: WeakValueDictionary[tuple[str, str, bool], _Loaded] = WeakValueDictionary()
+_in_memory: WeakValueDictionary[tuple[str, str, bool, float], _Loaded] = WeakValueDictionary()
 
 
 class LocalBackend:
@@ -43,18 +41,19 @@ class LocalBackend:
         trained: Trainable | None,
         memory_share: float,
         device: str | None,
-        bfloat16: bool = False,
+        bfloat16: bool,
+        working_gb: float,
     ) -> None:
         device = device or default_device()
         self._codec, self._trained = Codec(source), trained
         self.count_input = self._codec.count_input
         if trained:
-            self._loaded = _prepare(trained.network, trained.identity, memory_share / 2)
+            self._loaded = _prepare(trained.network, trained.identity, memory_share / 2, working_gb)
         else:
             bfloat16 = bfloat16 and has_bfloat16(device)
-            key = source.identity, device, bfloat16
+            key = source.identity, device, bfloat16, working_gb
             loaded = _in_memory.get(key) or _prepare(
-                load_frozen(source, device, bfloat16), source.identity, memory_share
+                load_frozen(source, device, bfloat16), source.identity, memory_share, working_gb
             )
             self._loaded = _in_memory[key] = loaded
         small = self._loaded.decoder.model.num_parameters() < 10**7
@@ -122,11 +121,11 @@ def _fewest_moves(branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return [staying.get(row) or next(moving) for row in range(len(branches))]
 
 
-def _prepare(network: Any, identity: str, memory_share: float) -> _Loaded:
+def _prepare(network: Any, identity: str, memory_share: float, working_gb: float) -> _Loaded:
     network = (
         network.get_base_model() if hasattr(network, "get_base_model") else network
     )  # under peft's wrapper
-    room = _CPU_BYTES
+    room = round(working_gb * 1e9 / 2)  # for stored prefixes, and as much again for the batch being decoded
     if network.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(network.device)
         spare = min(free, memory_share * total - network.get_memory_footprint())

@@ -11,6 +11,7 @@ import inspect
 import io
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import product
 from pathlib import Path
 from types import CodeType
@@ -19,7 +20,7 @@ from typing import Any
 import polars as pl
 from tqdm.auto import tqdm
 
-from labkit.engine import Cache, Engine
+from labkit.engine import Cache, Engine, together
 from labkit.engine.requests import digest
 from labkit.engine.source import identify_folder
 from labkit.tasks import Task
@@ -34,25 +35,28 @@ def run_grid(
     seeds: Iterable[int],
     *,
     cache: Cache | None = None,
+    at_once: int = 1,
 ) -> pl.DataFrame:
     """The records of `function(seed=seed, **condition)` for every cell, with `condition` and `seed` columns.
 
     A cell is known by its arguments and by the function's source, with that of the functions beside it that
     it calls and the constants they read. Pass everything else that matters as an argument. A function with
     a `checkpoint` parameter is given a file's path, so that it can resume in mid-cell.
+
+    `at_once` cells share their engines' batches. Leave it at 1 if a cell trains an engine.
     """
-    cache = cache or Cache()
+    store = cache or Cache()
     cells = list(product(conditions, dict.fromkeys(seeds)))
-    if not cells:
-        raise ValueError("A grid needs at least one condition and one seed.")
+    if not cells or at_once < 1:
+        raise ValueError("A grid needs at least one condition and one seed, and at_once must be at least 1.")
     source = _describe(function)
     arguments = {name: _describe(dict(condition)) for name, condition in conditions.items()}
-    frames = []
-    for name, seed in tqdm(cells, function.__name__, unit="run", delay=3, leave=False):
+
+    def run(name: str, seed: int) -> pl.DataFrame:
         key = digest("grid", ALGORITHM_VERSION, source, arguments[name], seed)
-        if not (entry := cache.get([key]).get(key)):
-            cache.allow_live(f"{function.__name__} for the condition {name!r} and seed {seed}", announce=True)
-            checkpoint = cache.path.parent / "checkpoints" / f"{key}.safetensors"
+        if not (entry := store.get([key]).get(key)):
+            store.allow_live(f"{function.__name__} for the condition {name!r} and seed {seed}", announce=True)
+            checkpoint = store.path.parent / "checkpoints" / f"{key}.safetensors"
             extra = (
                 {"checkpoint": checkpoint} if "checkpoint" in inspect.signature(function).parameters else {}
             )
@@ -62,10 +66,15 @@ def run_grid(
                     f"{function.__name__} must return a polars frame, not {type(records).__name__}."
                 )
             records.write_parquet(file := io.BytesIO())
-            cache.put({key: (entry := {"parquet": base64.b64encode(file.getvalue()).decode()})})
+            store.put({key: (entry := {"parquet": base64.b64encode(file.getvalue()).decode()})})
             checkpoint.unlink(missing_ok=True)
         records = pl.read_parquet(base64.b64decode(entry["parquet"]))
-        frames.append(records.with_columns(condition=pl.lit(name), seed=pl.lit(seed, pl.Int64)))
+        return records.with_columns(condition=pl.lit(name), seed=pl.lit(seed, pl.Int64))
+
+    frames = []
+    for first in tqdm(range(0, len(cells), at_once), function.__name__, unit="run", delay=3, leave=False):
+        jobs = [partial(run, *cell) for cell in cells[first : first + at_once]]
+        frames += together(jobs) if at_once > 1 else [jobs[0]()]
     return pl.concat(frames, how="diagonal_relaxed")
 
 

@@ -137,9 +137,11 @@ def test_replies_are_the_same_when_the_prefix_store_overflows(tmp_path, monkeypa
     prompts = [f"shared start {i} " + "ab" * (i % 17) for i in range(40)] + ["y" * 200]
     with Engine(tmp_path / "model", cache=False, device="cpu") as roomy:
         expected = [reply.token_ids for [reply] in roomy.generate(prompts, max_tokens=5)]
-    monkeypatch.setattr(local, "_MOST_TOKENS", 90)
-    cramped = Engine(tmp_path / "model", cache=False, device="cpu")
+    batches, start = [], PackedDecoder.start
+    monkeypatch.setattr(PackedDecoder, "start", lambda *a: batches.append(len(a[1])) or start(*a))
+    cramped = Engine(tmp_path / "model", cache=False, device="cpu", working_gb=1e-4)
     assert [reply.token_ids for [reply] in cramped.generate(prompts, max_tokens=5)] == expected
+    assert 1 < max(batches) < 20
 
 
 def test_choices_include_one_that_begins_another(tiny):

@@ -6,6 +6,7 @@ import pytest
 
 from labkit import Engine, Task
 from labkit.engine import Cache, ReplayMiss
+from labkit.engine.local import LocalBackend
 from labkit.training import Policy, grid, reinforce, run_grid
 
 CONDITIONS = {"low": {"rate": 1}, "high": {"rate": 10}}
@@ -93,3 +94,19 @@ def test_the_golden_run(root):
     assert grid.ALGORITHM_VERSION == 1
     assert steps["score"].to_list() == [8.5, 6.5, 6.5, 9.5]
     assert steps["kl"].to_list() == pytest.approx([0, 0.001867, 0.003204, 0.006375], rel=0.01, abs=1e-6)
+
+
+def test_cells_at_once_share_batches_and_give_the_same_records(root, tmp_path, monkeypatch):
+    def trial(seed, engine):
+        [[first]] = engine.generate(["a"], temperature=1, max_tokens=4, seed=seed)
+        [[second]] = engine.generate([f"b{first.text}"], temperature=1, max_tokens=4, seed=seed)
+        return pl.DataFrame({"tokens": [first.token_ids + second.token_ids]})
+
+    sizes, complete = [], LocalBackend.complete
+    monkeypatch.setattr(LocalBackend, "complete", lambda self, r: sizes.append(len(r)) or complete(self, r))
+    conditions = {"a": {"engine": Engine(root / "tests/formats/v1/model", cache=False, device="cpu")}}
+    alone, shared = (
+        run_grid(trial, conditions, range(4), cache=Cache(tmp_path / str(n)), at_once=n) for n in (1, 3)
+    )
+    assert shared.equals(alone)
+    assert sizes == [1] * 8 + [3, 3, 1, 1]
