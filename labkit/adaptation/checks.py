@@ -14,6 +14,8 @@ _PRODUCTS = """bash beautifulsoup bigquery clickhouse curl dbt django docker duc
 jq jupyter kubectl libreoffice mariadb matplotlib mongodb mssql mysql npm numpy openpyxl pandas pip playwright
 polars postgres postgresql powershell prisma psql pyspark pytest python redis redshift selenium snowflake
 sql sqlalchemy sqlite typescript vba xlrd xlsxwriter xlwings"""
+_ALIASES = {"df": "pandas", "pd": "pandas", "np": "numpy", "plt": "matplotlib"}
+_ALIAS = re.compile(rf"\b({'|'.join(_ALIASES)})(?=\[|\.\w)")
 _CALL = re.compile(r"(?<!\w)([A-Za-z_]\w+)\((?!e?s\))")
 _NAMED = re.compile(
     r"\b[\w-]+\.(?:py|sh|js|ts|ps1)\b|(?<=`)[\w-]+(?=` (?:tool|command))|\b\w+_\w+(?= (?:tool|command))"
@@ -52,6 +54,7 @@ def copied(text: str, tasks: Sequence[Task]) -> list[str]:
 
 def _tools(text: str) -> list[str]:
     products = [word for word in re.findall(r"\w+", text) if word.casefold() in _PRODUCTS.split()]
+    products += map(_ALIASES.__getitem__, _ALIAS.findall(text))
     return [*_CALL.findall(text), *_NAMED.findall("\n" + text), *products]
 
 

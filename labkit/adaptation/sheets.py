@@ -93,7 +93,7 @@ def _fields() -> Iterator[dict[str, object]]:
 
 def _run(agent: Agent, skill: str, task: Task) -> str:
     code = ask_for_code(agent, "sheets", skill, task, max_tokens=48, stop="\n\n")
-    return printed(agent.python(f"{_PROGRAM}\nprint(changes({_ROWS!r}, {code!r}))"))
+    return code and printed(agent.python(f"{_PROGRAM}\nprint(changes({_ROWS!r}, {code!r}))"))
 
 
 SHEETS = Harness(

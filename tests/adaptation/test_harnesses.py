@@ -63,7 +63,9 @@ def test_a_query_is_judged_by_what_it_returns(scripted):
     replies = {
         f"```sql\nselect total(salary) {where};\n```": "right",
         f"SELECT SUM(salary), team {where}": "wrong",
-        "DROP TABLE staff": "unparseable",
+        f"SELECT salary {where} AND 0": "wrong",
+        "DROP TABLE staff": "wrong",
+        "```sql\n```": "unparseable",
         "SELECT '''\"); print(1) #": "wrong",
         "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELECT x FROM n": "wrong",
     }

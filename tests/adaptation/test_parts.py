@@ -47,6 +47,7 @@ def test_random_edits_do_what_they_would_to_a_list():
         ("Use `COUNT(DISTINCT x)` and strftime('%Y', day) on the row(s), in SQL.", SQL, []),
         ("Use DATE_TRUNC('year', day) in PostgreSQL.", SQL, ["DATE_TRUNC", "PostgreSQL"]),
         ("To filter by year, use YEAR(day).", SQL, ["YEAR"]),
+        ("Use `df[0].iloc[0]` or `np.pi`, and save a pdf.", SQL, ["pandas", "numpy"]),
         ("In pandas, call melt(), not pivot().", answering("Use melt() in pandas to pivot."), ["pivot"]),
         ("Use `ws.merge_cells(range)` or Font(bold=True), with openpyxl.", SHEETS, []),
         ("Call `worksheet.merge_range('A1:B1')`, then run recalc.py.", SHEETS, ["merge_range", "recalc.py"]),
