@@ -8,9 +8,13 @@ from pathlib import Path
 
 import nbformat
 import papermill
+import polars as pl
 import pytest
+from servers import TRANSFORMERS, serving
 
+from labkit.adaptation import History
 from labkit.lab import claims, parameters
+from labkit.library import public_skills, read_skills
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -110,6 +114,12 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, roo
         short |= {"answer_tokens": 4, "code_tokens": 8, "prompt_tokens": 4, "simulated_runs": 2}
         short |= {"families": ["shop:2"], "skill_folder": root / "data" / "skills" / "audit"}
         short |= {"audit_groups": 3, "max_edits": 6}  # with all 24 edits it takes over an hour on a CPU
+    elif path.stem == "02_raso":
+        pytest.importorskip("textworld")
+        public(public_skills)
+        counts = ["train_tasks", "validation_tasks", "test_tasks", "seeds", "first_needs", "step_needs"]
+        short = dict.fromkeys(counts, 1) | {"substitute": small_model, "rollouts": 3, "batch": 1}
+        short |= {"chars": 80, "lesson_tokens": 16, "ks": [1], "fractions": [0.01]}
     elif path.stem != "00_tour":
         public(public_tasks, "gsm8k")
         short = {
@@ -123,3 +133,30 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, roo
     run(tmp_path, path, "--scale", "gpu", *as_parameters(short))
     assert "model calls and" in (tmp_path / path.stem / path.name).read_text()
     assert json.loads((tmp_path / path.stem / "run.json").read_text())["sources"]["live"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_skill", [False, True])
+def test_raso_optimises_a_users_skill_against_a_real_server(has_skill, tmp_path, root, small_model):
+    prose = "\n".join(cell.source for cell in nbformat.read(root / "notebooks" / "02_raso.ipynb", 4).cells)
+    (tmp_path / "mine.py").write_text(re.search(r"```python\n(from .*?)```", prose, re.DOTALL)[1])
+    splits = ["Train", "Train", "Validation", "Validation", "Test", "Test", "Test"]
+    rows = [f"What is {n}17 times 93?;{(100 * n + 17) * 93};{split}" for n, split in enumerate(splits, 1)]
+    (tmp_path / "tasks.csv").write_text("\n".join(["Question;Answer;Split", *rows]))
+    (tmp_path / "SKILL.md").write_text("---\nname: My Sums\nversion: 2\n---\n- Print the product.")
+    given = {"task_file": "tasks.csv", "grader": "math", "harness": "mine.py:calculator"}
+    given |= {"corpus_folder": root / "data" / "skills" / "corpus", "own_rollouts": 8}
+    given |= {"own_settings": {"most": 1, "tokens": 24, "chars": 80}}
+    given |= {"skill_file": "SKILL.md"} if has_skill else {}
+    with serving([*TRANSFORMERS, small_model], tmp_path) as url:
+        given["own_executor"] = {"model": small_model, "base_url": url, "concurrency": 2}
+        run(tmp_path, "02", *as_parameters(given))
+    [skill] = read_skills(folder := tmp_path / "02_raso" / "skills")
+    history = History.load(folder / skill.name / "history.json")
+    assert skill.name == ("my-sums" if has_skill else "optimised-skill")
+    assert skill.body == history.best.draft.text
+    assert (history.revisions[0].draft.text == "- Print the product.") == has_skill
+    assert ("version: 2" in (folder / skill.source).read_text()) == has_skill
+    tested = pl.read_parquet(tmp_path / "02_raso" / "records" / "own.parquet").drop_nulls("score")
+    assert dict(tested["skill"].value_counts().rows()) == {"no skill": 3, "before": 3, "after": 3}
+    assert "After less before" in (tmp_path / "02_raso" / "02_raso.ipynb").read_text()
