@@ -114,8 +114,10 @@ def _in_order(rows: str) -> str:
 
 def _run(agent: Agent, skill: str, task: Task) -> str:
     query = ask_for_code(agent, "sql", skill, task, max_tokens=56, stop=[";", "\n\n"])
-    rows = query and printed(agent.python(_PROGRAM.format(script=task.meta["script"], query=query)))
-    return query and (_in_order(rows) or "nothing")  # an empty result would count as unparseable
+    if not query:
+        return ""
+    rows = printed(agent.python(_PROGRAM.format(script=task.meta["script"], query=query)))
+    return _in_order(rows) or "nothing"  # an empty result would count as unparseable
 
 
 SQL = Harness(
