@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 
 ATTENTION = "labkit_packed"
 _PREFILL_CHUNK = 512
+_ROOM = 16  # steps between two copies of a batch's keys and values
 _ROOT = -1
 
 Attend = Callable[[int, Tensor, Tensor, float], Tensor]
@@ -67,7 +68,7 @@ class _Segment:
 
 
 class PackedDecoder:
-    """`start` gives each prompt's next-token logits, and makes room for so many rows and steps.
+    """`start` gives each prompt's next-token logits, for a batch of at most so many rows and steps.
 
     `step` makes the next batch: its row i continues the last batch's row `rows[i]` with `tokens[i]`.
     """
@@ -87,27 +88,24 @@ class PackedDecoder:
         # Each row's own tokens are padded on the left, so that every row writes to the same column.
         self.padding_b = self._tensor([shared + width - len(path) for path in paths])
         self.shared_l2gtd = self.store_l2gtd[:, :, :, self._tensor(paths[0][:shared])]
-        layers, _, heads, _, features = self.store_l2gtd.shape
-        self.own_l2bgtd = self.store_l2gtd.new_empty(layers, 2, rows, heads, width + steps, features)
+        self.most_rows, self.room = rows, min(steps, _ROOM)
         own_bt = self._tensor([[0] * (shared + width - len(path)) + path[shared:] for path in paths])
-        for own, stored in zip(self.own_l2bgtd, self.store_l2gtd, strict=True):
-            own[:, : len(paths), :, :width] = stored[:, :, own_bt].transpose(1, 2)
+        self.own_l2bgtd = [
+            self._with_room(stored[:, :, own_bt].transpose(1, 2)) for stored in self.store_l2gtd
+        ]
         return self.step(range(len(prompts)), [prompt[-1] for prompt in prompts])
 
     def step(self, rows: Sequence[int], tokens: list[int]) -> Tensor:
-        if moves := [(new, old) for new, old in enumerate(rows) if new != old]:
-            new_m, old_m = self._tensor(moves).T
-            for own in self.own_l2bgtd[..., : self.width, :]:
-                own[:, new_m] = own[:, old_m]
+        self._rearrange(rows)
         self.width += 1
-        self.padding_b = self.padding_b[self._tensor(rows)]
-        skip = int(self.padding_b.min())
-        own_l2bgtd = self.own_l2bgtd[:, :, : len(rows), :, skip : self.width]
-        hidden_b11t = (self._tensor(range(skip, self.width)) < self.padding_b[:, None])[:, None, None]
+        # Spare columns are masked and not sliced off, because a bfloat16 product would copy the slice.
+        column_t = self._tensor(range(self.own_l2bgtd[0].shape[3]))
+        hidden_b11t = ((column_t < self.padding_b[:, None]) | (column_t >= self.width))[:, None, None]
 
         def attend(layer: int, query_hbd: Tensor, new_2gbd: Tensor, scale: float) -> Tensor:
-            own_l2bgtd[layer, ..., -1, :] = new_2gbd.transpose(1, 2)
-            own_keys, own_values = own_l2bgtd[layer]
+            own_2bgtd = self.own_l2bgtd[layer][:, : len(rows)]
+            own_2bgtd[..., self.width - 1, :] = new_2gbd.transpose(1, 2)
+            own_keys, own_values = own_2bgtd
             keys, values = self.shared_l2gtd[layer]
             query = (query_hbd * scale).unflatten(0, (len(keys), -1))
             on_shared = torch.einsum("ghbd,gtd->bght", query, keys)
@@ -127,6 +125,27 @@ class PackedDecoder:
         """Drop every stored prefix, as when the weights have changed."""
         self.trie = {}
         self.free = list(reversed(range(self.store_l2gtd.shape[3])))
+
+    def _rearrange(self, rows: Sequence[int]) -> None:
+        """Put these rows first, in buffers that have a spare column."""
+        row_b, (_, held, _, columns, _) = self._tensor(rows), self.own_l2bgtd[0].shape
+        self.padding_b = self.padding_b[row_b]
+        if len(rows) > held or self.width == columns:
+            skip = int(self.padding_b.min())
+            for layer, own in enumerate(self.own_l2bgtd):
+                self.own_l2bgtd[layer] = self._with_room(own[:, row_b, :, skip : self.width])
+            self.padding_b, self.width = self.padding_b - skip, self.width - skip
+        elif moves := [(new, old) for new, old in enumerate(rows) if new != old]:
+            new_m, old_m = self._tensor(moves).T
+            for own in self.own_l2bgtd:
+                own[:, new_m] = own[:, old_m]
+
+    def _with_room(self, own_2bgtd: Tensor) -> Tensor:
+        """A copy with zeros for the next few steps, and for rows that may yet branch."""
+        _, rows, heads, width, features = own_2bgtd.shape
+        roomy = own_2bgtd.new_zeros(2, min(self.most_rows, 4 * rows), heads, width + self.room, features)
+        roomy[:, :rows, :, :width] = own_2bgtd
+        return roomy
 
     def _prefill(self, prompts: Sequence[list[int]]) -> list[list[int]]:
         """Store every token that the trie lacks, and return each prompt's slots."""
