@@ -1,5 +1,6 @@
-"""Change a model's weights: warm starts, policy gradients, the nano model, and grids of runs."""
+"""Change a model's weights: warm starts, policy gradients, distillation, nano, and grids of runs."""
 
+from labkit.training.distillation import Student
 from labkit.training.grid import run_grid
 from labkit.training.loop import leave_one_out, reinforce, standardise
 from labkit.training.nano import warm_nano
@@ -8,6 +9,7 @@ from labkit.training.with_trl import grpo, warm_start
 
 __all__ = [
     "Policy",
+    "Student",
     "Update",
     "grpo",
     "leave_one_out",

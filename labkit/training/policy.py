@@ -210,6 +210,13 @@ class Policy:
                 own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 parameter.grad = reduce(own, "sum")
             sums, ratios = sum(gather_object([sums]), torch.zeros(3)), gather_object(ratios)
+        norm = self._descend()
+        loss, kl, clipped = sums.tolist()
+        worst = max(ratios, key=lambda ratio: abs(ratio - 1))
+        return replace(report, first_ratio=worst, loss=loss, kl=kl, clipped=clipped, gradient_norm=norm)
+
+    def _descend(self) -> float:
+        """Take the optimiser's step, and return the gradient's norm before clipping."""
         norm = float(torch.nn.utils.clip_grad_norm_(self.weights.parameters.values(), self.max_gradient_norm))
         if not math.isfinite(norm):
             raise FloatingPointError("The gradient is not finite, so the weights were left as they were.")
@@ -217,9 +224,7 @@ class Policy:
             self.optimizer.step()
         finally:
             self.weights.changed()
-        loss, kl, clipped = sums.tolist()
-        worst = max(ratios, key=lambda ratio: abs(ratio - 1))
-        return replace(report, first_ratio=worst, loss=loss, kl=kl, clipped=clipped, gradient_norm=norm)
+        return norm
 
     def _terms(self, logprob_n: Tensor, old_n: Tensor, start_n: Tensor, advantage_n: Tensor) -> Tensor:
         """For each token: its loss, its estimate of KL(policy ‖ start), and whether it was clipped."""

@@ -1,0 +1,97 @@
+"""Imitate rewarded replies, and distil on policy from a teacher that is shown more.
+
+The teacher is the student's own model as it was at the start, so no second network is held.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from labkit.engine import Engine, Prompt, Reply
+from labkit.engine.requests import as_messages
+from labkit.training.policy import Policy
+from labkit.training.scoring import Chunk, Decision, Turn, split_into_chunks
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Each is a mean over its own tokens, before its weight."""
+
+    imitation: float = 0.0
+    distillation: float = 0.0
+    gradient_norm: float = 0.0
+
+
+class Student(Policy):
+    """It takes `Policy`'s arguments. Launched on several processes, each does all the work."""
+
+    def __init__(
+        self, engine: Engine, *, lora_rank: int = 32, learning_rate: float = 1e-5, **settings: Any
+    ) -> None:
+        super().__init__(engine, lora_rank=lora_rank, learning_rate=learning_rate, **settings)
+        self._start = self._start or {name: p.detach().clone() for name, p in self.weights.parameters.items()}
+
+    def learn(
+        self,
+        rewarded: Sequence[tuple[Reply, float]],
+        hinted: Sequence[tuple[Reply, Prompt]],
+        *,
+        imitation: float = 1.0,
+        distillation: float = 1.0,
+    ) -> Losses:
+        """One optimiser step on the weighted sum of two losses. Replies that failed are left out.
+
+        Imitation is the negative log-likelihood of each reply, times its reward. Distillation is
+        KL(student ‖ teacher) over the whole vocabulary, at each token of a reply that the student has just
+        sampled. The student sees that reply's own prompt, and the teacher the one beside it.
+        """
+        copied = [self._follow(r, None, w) for r, w in rewarded if imitation and w and r.status != "error"]
+        fresh = [(reply, prompt) for reply, prompt in hinted if distillation and reply.status != "error"]
+        if any(reply.weights != self.weights.identity for reply, _ in fresh):
+            raise ValueError("A reply was not sampled from this student's present weights. Sample it again.")
+        if not copied and not fresh:
+            return Losses()
+        self.optimizer.zero_grad()
+        losses = self._imitate(copied, imitation), self._distil(fresh, distillation)
+        return Losses(*losses, self._descend())
+
+    def _imitate(self, turns: Sequence[Turn], weight: float) -> float:
+        tokens, total = sum(len(turn.decisions) for turn in turns), 0.0
+        for part in split_into_chunks(self.weights.network, turns, self.chunk_tokens):
+            chunk = Chunk(self.weights.network, part)
+            reward_n = chunk.tensor([decision.advantage for decision in chunk.decisions])
+            loss = -(reward_n * chunk.logprobs(chunk.logits())).sum() / tokens
+            (weight * loss).backward()
+            total += loss.item()
+        return total
+
+    def _distil(self, hinted: Sequence[tuple[Reply, Prompt]], weight: float) -> float:
+        network, turns = self.weights.network, [self._follow(reply, None) for reply, _ in hinted]
+        teachers = {id(turn): self._follow(*pair) for turn, pair in zip(turns, hinted, strict=True)}
+        tokens, total = sum(len(turn.decisions) for turn in turns), 0.0
+        for part in split_into_chunks(network, turns, self.chunk_tokens):
+            with torch.no_grad():
+                teacher_nv = (
+                    Chunk(network, [teachers[id(t)] for t in part]).logits(self._start).log_softmax(-1)
+                )
+            student_nv = Chunk(network, part).logits().log_softmax(-1)
+            loss = (student_nv.exp() * (student_nv - teacher_nv)).sum() / tokens
+            (weight * loss).backward()
+            total += loss.item()
+        return total
+
+    def _follow(self, reply: Reply, prompt: Prompt | None, reward: float = 1.0) -> Turn:
+        """The reply's own tokens, after this prompt or else its own."""
+        if not (reply.request and reply.token_ids):
+            raise ValueError("A reply has no token ids. Sample it from the student's model, in this process.")
+        given = self._codec.encode(self._codec.render(as_messages(prompt or reply.request.messages)))
+        if len(given) + len(reply.token_ids) > self._codec.context:
+            raise ValueError(
+                f"A prompt and its reply are longer than the model's {self._codec.context} tokens."
+            )
+        decisions = [
+            Decision(len(given) + n, t, 1.0, None, 0.0, reward) for n, t in enumerate(reply.token_ids)
+        ]
+        return Turn(given + reply.token_ids[:-1], decisions)
