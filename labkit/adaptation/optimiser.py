@@ -97,8 +97,8 @@ class Optimiser:
         return Draft(skill, tuple(lessons))
 
     def show(self, failures: pl.DataFrame) -> str:
-        """Failures as every updater reads them."""
-        labels = {"prompt": "Task", "transcript": "Agent", "result": "Got", "answer": "Wanted"}
+        """Failures as every updater reads them. The task comes last, where a small model heeds it most."""
+        labels = {"transcript": "Agent", "result": "Got", "answer": "Wanted", "prompt": "Task"}
         return "\n\n".join(
             "\n".join(f"{label}: {_shorten(row[name], self.chars)}" for name, label in labels.items())
             for row in failures.iter_rows(named=True)

@@ -99,9 +99,7 @@ def test_needs_from_several_chunks_are_merged(optimiser):
 def test_a_model_that_calls_all_needs_the_same_merges_only_those_with_words_in_common(optimiser, scripted):
     def respond(system, last):
         return (
-            "same"
-            if system.startswith("Is the new")
-            else f"Need: {last.rpartition('Wanted: ')[2]} | Search: a"
+            "same" if system.startswith("Is the new") else f"Need: {last.rpartition('Task: ')[2]} | Search: a"
         )
 
     engine, needs = scripted(respond), ["Count rows", "Sort by date", "Count the rows"]
