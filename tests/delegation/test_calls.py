@@ -1,0 +1,70 @@
+import random
+from functools import partial
+
+import pytest
+
+from labkit.delegation.calls import Call, Malformed, read_calls
+from labkit.delegation.protocol import DECISIONS, REPORTS, Action, Decision, Evidence, Report
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mail('a (b', n=2)",
+        'Sure (at once).\n```python\nmail(\n  "a (b",\n  n=2,\n)\n```\nDone.',
+        "Action: `mail('a (b', n=2)`.",
+        "1. **mail('''a (b''', n=2)**",
+        "mail('a (b', n=2)  # it's due\nbook(",
+    ],
+)
+def test_a_call_is_read_as_models_write_it(text):
+    assert next(read_calls(text)) == Call("mail", ("a (b",), {"n": 2})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "I will mail it.",
+        "mail('a'",
+        "mail(x)",
+        "mail(open('f'))",
+        "mail(**{})",
+        "mail({[]: 1})",
+        "f(" * 999,
+    ],
+)
+def test_anything_else_is_malformed(text):
+    with pytest.raises(Malformed):
+        next(read_calls(text))
+
+
+def test_any_text_survives_being_written_and_read():
+    rng = random.Random(0)
+    for _ in range(300):
+        a, b = ("".join(rng.choices("ab'\"\\()\n #é,", k=rng.randint(1, 9))) for _ in range(2))
+        report = Report(a, Action("revise", "expand", "tool", b, a), Evidence(b, {a: [b, 1]}))
+        decision = Decision("delegate", a, ("x", "y"), 3, b)
+        first, second = read_calls(f"{report}\n{decision}")
+        assert (first.apply(REPORTS["revise"]), second.apply(DECISIONS["delegate"])) == (report, decision)
+
+
+@pytest.mark.parametrize(
+    "text", ["stop(wants='money')", "stop(values=3)", "stop('a', 'b')", "stop(mood='sad')"]
+)
+def test_a_message_has_types(text):
+    with pytest.raises(Malformed):
+        next(read_calls(text)).apply(REPORTS["stop"])
+
+
+def test_arguments_take_their_annotated_types_where_there_are_any():
+    class Thing:
+        def __call__(self, a):
+            return a
+
+    def typed(a: int, b: str, c: "Unknown" = None):  # noqa: F821
+        return a, b
+
+    assert Call("f", ("3", 4)).apply(typed) == (3, "4")
+    assert Call("f", (4,)).apply(partial(typed, 3)) == (3, "4")
+    assert next(read_calls("f(true)")).apply(Thing()) is True

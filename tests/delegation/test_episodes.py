@@ -1,0 +1,174 @@
+import random
+
+import pytest
+from matplotlib import pyplot as plt
+
+from labkit import Engine
+from labkit.delegation import METHODS, Call, Event, Limits, World, orchestrate, play, polling
+from labkit.delegation.drawing import draw_trace
+from labkit.delegation.faults import Withhold
+
+FIND, POUR, FINISH = "find('cup')", "pour('shelf 2')", "finish('done')"
+BOTH, END = "delegate('Pour.', ['find', 'pour'], 9)", "finalize()"
+
+
+def told(turn):
+    return "\n".join(message["content"] for message in turn.prompt[1:])
+
+
+def of(trace, speaker):
+    return [turn for turn in trace.turns if turn.speaker == speaker]
+
+
+def test_a_revision_changes_all_four_parts_and_keeps_the_history(kitchen, says):
+    boss = says(
+        "delegate('Look.', ['find'], 3, 'Be quick.')", "revise('Pour.', ['pour'], 4, 'No sugar.')", END
+    )
+    agent = says(FIND, POUR, "revise('stuck', wants='tool', request='pour')", FIND, POUR, FINISH)
+    trace = orchestrate(kitchen(), agent, orchestrator=boss, explained=False)
+    turns = of(trace, "agent 1")
+    assert [turn.result for turn in turns] == [
+        *("shelf 2", "Error: You have no tool pour.", ""),
+        *("Error: You have no tool find.", "ok", ""),
+    ]
+    assert turns[3].prompt[:-2] == turns[2].prompt and "Be quick." in told(turns[3])
+    assert turns[3].prompt[-1]["content"] == "Tools: pour\nSteps: 4\nContext: No sugar.\nTask: Pour."
+    assert "request='pour'" in told(trace.decisions[1]) and "shelf 2" not in told(trace.decisions[1])
+    assert (trace.score, trace.steps, trace.row()["agents"]) == (1, 9, 1)
+
+
+def test_a_new_sub_agent_gets_a_summary_and_no_history(kitchen, says):
+    boss = says("delegate('Look.', 'find')", "revise(tools=['pour'])", BOTH, END)
+    agent = says(FIND, "revise()", "stop('stuck', values={'cup': 'shelf 2'})", POUR, FINISH)
+    trace = orchestrate(kitchen(), agent, "on failure", orchestrator=boss)
+    first = of(trace, "agent 2")[0]
+    assert len(first.prompt) == 2 and "'cup': 'shelf 2'" in told(first)
+    assert [turn.reply.text for turn in trace.turns if turn.failed] == ["revise()", "revise(tools=['pour'])"]
+    assert trace.score == 1
+
+
+def test_a_sub_agent_that_never_reports_has_its_work_passed_on(kitchen, says):
+    boss = says("delegate('Look.', ['find'], 3)", END)
+    trace = orchestrate(kitchen(), says(FIND), orchestrator=boss)
+    assert len(of(trace, "agent 1")) == 3
+    assert "find('cup') gave shelf 2" in told(trace.decisions[1])
+
+
+@pytest.mark.parametrize(
+    ("method", "heard"), [("proactive", 3), (polling(3), 5), (polling(1), 3), ("at budget's end", 10)]
+)
+def test_when_a_request_is_heard(kitchen, says, method, heard):
+    trace = orchestrate(kitchen(), says(FIND, "revise('stuck')"), method, orchestrator=says(BOTH, END))
+    assert trace.decisions[1].minute == trace.steps == heard + 1
+
+
+@pytest.mark.parametrize(
+    ("method", "due"), [("proactive", [8]), (polling(3), [3]), ("on failure", [2]), ("on completion", [8])]
+)
+def test_when_a_report_is_called_for(kitchen, says, method, due):
+    trace = orchestrate(kitchen(), says(FIND, "find('pot')", FIND), method, orchestrator=says(BOTH, END))
+    assert [n for n, t in enumerate(of(trace, "agent 1")) if told(t).endswith("Report now.")] == due
+    assert of(trace, "agent 1")[1].result == "Error: KeyError: 'pot'"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_gets_the_news_and_only_the_proactive_must_report_it(kitchen, says, method):
+    world = kitchen(events=[Event("The kettle sings.", after=Call("find", ("cup",)))])
+    trace = orchestrate(world, says(FIND, POUR, FINISH), method, orchestrator=says(BOTH, END))
+    pouring = of(trace, "agent 1")[1]
+    assert told(pouring).endswith("News: The kettle sings.")
+    assert pouring.failed == (method == "proactive") == (not world.written)
+    assert all("News: The kettle sings." in told(turn) for turn in trace.decisions[1:])
+
+
+def test_a_fixed_plan_is_asked_for_once(kitchen, says):
+    boss = says("Let me think.", f"1. delegate('Look.', ['find'])\n2. {BOTH}\n3. {END}")
+    agent = says(FIND, FINISH, POUR, "finish(values={'answer': 7})")
+    trace = orchestrate(kitchen(), agent, "fixed plan", orchestrator=boss)
+    assert [turn.speaker[-1] for turn in trace.turns] == list("rr1122")
+    assert (trace.score, trace.answer) == (1, "7")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_whatever_is_said_no_budget_is_passed(kitchen, method):
+    rng, limits = random.Random(0), Limits(steps=25, agent_steps=5, agents=3)
+    lines = [
+        FIND,
+        POUR,
+        FINISH,
+        BOTH,
+        BOTH,
+        "revise(steps=99)",
+        "revise()",
+        "stop()",
+        "",
+        "pour(",
+        "pour(1, 'x')",
+    ]
+    lines += [
+        "delegate('x', ['axe'])",
+        "delegate('')",
+        "delegate('x', steps=-1)",
+        "delegate('x', steps=1)",
+        "eval('1')",
+    ]
+    for _ in range(30):
+        trace = orchestrate(kitchen(), lambda _: rng.choice(lines), method, limits=limits)
+        assert len(trace.turns) <= trace.steps <= 25 and trace.row()["agents"] <= 3
+        assert method == "ReAct" or all(len(of(trace, f"agent {n}")) <= 5 for n in (1, 2, 3))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_may_spend_the_same_steps_on_nonsense(kitchen, says, method):
+    row = orchestrate(kitchen(), says("Hm."), method, limits=Limits(steps=7)).row()
+    assert (row["steps"], row["malformed"], row["status"], row["score"]) == (7, 7, "out of steps", 0)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "fault"),
+    [(True, ""), (1, ""), ("cold", "cold"), (False, "the judge refused it"), (None, "the judge refused it")],
+)
+def test_a_users_judge_says_yes_no_or_why(says, verdict, fault):
+    assert orchestrate(World("", [], lambda *_: verdict), says(FINISH), "ReAct").fault == fault
+
+
+def test_a_withheld_part_is_timed_until_it_is_given(kitchen, says):
+    for back, minutes in (("revise(context='No sugar.')", 3), ("revise()", None)):
+        boss, fault = says("delegate('Pour.', ['find'], context='No sugar.')", back, END), Withhold("fact")
+        trace = orchestrate(kitchen(), says(FIND, "revise()"), orchestrator=boss, tamper=fault)
+        assert "sugar" not in told(trace.turns[1]) + told(trace.decisions[1])
+        assert fault.recovery(trace) == minutes
+
+
+def test_an_endpoint_is_told_the_users_tools_and_both_roles_are_billed(kitchen, server):
+    def respond(body):
+        boss, said = "sub-agents" in body["messages"][0]["content"], len(body["messages"]) // 2 - 1
+        return ([BOTH, END] if boss else [FIND, POUR, FINISH])[said]
+
+    server.respond = respond
+    engine = Engine("scripted", base_url=server.url, cache=False, retries=0)
+    [trace] = play([kitchen()], engine)
+    assert "find(thing: str) -> str: Where a thing is." in told(trace.turns[1])
+    assert [trace.row()[name] for name in ("score", "tokens", "orchestrator_tokens")] == [1, 75, 30]
+    draw_trace(trace, ax := plt.subplots()[1])
+    assert [label.get_text() for label in ax.texts] == ["delegate", "find", "pour", "finish", "finalize"]
+    plt.close()
+
+    server.respond = lambda body: respond(body) if len(body["messages"]) < 4 else (500, {}, {})
+    row = orchestrate(kitchen(), engine).row()
+    assert (row["score"], row["status"]) == (None, "error")
+
+
+def test_a_world_is_played_once(kitchen, says):
+    orchestrate(world := kitchen(), says(FINISH), "ReAct")
+    with pytest.raises(ValueError, match="new one"):
+        orchestrate(world, says(FINISH), "ReAct")
+
+
+def test_the_manuals_example_passes_only_if_the_news_is_heeded(root, server):
+    code = (root / "docs" / "porchestra.md").read_text("utf-8").split("```python\n")[1].split("```")[0]
+    for place, score in (("sink", 1), ("shelf", 0)):
+        script = [BOTH, FIND, "revise('cracked')", "revise()", f"pour('{place}')", FINISH, END]
+        server.respond = lambda _, script=script: script.pop(0)
+        exec(code.replace("http://127.0.0.1:8000/v1", server.url).replace("my-model", place), names := {})
+        assert names["trace"].score == score
