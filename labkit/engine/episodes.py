@@ -11,7 +11,7 @@ Code that calls `Engine.generate` in the ordinary way gets the same batching fro
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
@@ -19,6 +19,8 @@ from greenlet import getcurrent, greenlet
 
 from labkit.engine.core import Engine, pooled
 from labkit.engine.requests import Prompt, Reply, Request, make_requests
+
+_SHORT = 128  # tokens
 
 
 class Call:
@@ -52,21 +54,34 @@ def run_episodes(episodes: Iterable[Episode[Result]]) -> list[Result]:
     """The result of each episode, in order."""
     running = list(episodes)
     results: dict[int, Result] = {}
+    waiting: dict[int, tuple[Engine, Sequence[Request]]] = {}
     inbox: dict[int, Any] = dict.fromkeys(range(len(running)))
     while inbox:
-        groups: dict[Engine, dict[int, Call]] = defaultdict(dict)
         for index, replies in inbox.items():
             try:
                 call = running[index].send(replies)
             except StopIteration as end:
                 results[index] = end.value
             else:
-                groups[call.engine][index] = call
+                waiting[index] = call.engine, call.requests()
+        groups: dict[Engine, dict[int, Sequence[Request]]] = defaultdict(dict)
+        for index in _due({index: asked for index, (_, asked) in waiting.items()}):
+            engine, asked = waiting.pop(index)
+            groups[engine][index] = asked
         inbox = {}
         for engine, calls in groups.items():
-            answers = engine.complete([call.requests() for call in calls.values()])
-            inbox.update(zip(calls, answers, strict=True))
+            inbox.update(zip(calls, engine.complete(list(calls.values())), strict=True))
     return [results[index] for index in range(len(running))]
+
+
+def _due(waiting: Mapping[int, Sequence[Request]]) -> list[int]:
+    """A batch lasts as long as its longest reply, so long calls wait until they can go together."""
+    lengths = {
+        index: max((request.max_tokens for request in asked if not request.choices), default=0)
+        for index, asked in waiting.items()
+    }
+    longest = max(_SHORT, 2 * min(lengths.values(), default=0))
+    return [index for index, length in lengths.items() if length <= longest]
 
 
 def together(jobs: Iterable[Callable[[], Result]]) -> list[Result]:

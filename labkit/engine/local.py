@@ -4,6 +4,7 @@ Sampling is labkit's own, so a model's stored generation settings have no say, a
 """
 
 import gc
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from labkit.engine.networks import Trainable, default_device, has_bfloat16, is_packed, load_frozen
-from labkit.engine.packed import PackedDecoder, bytes_per_token, shared_length
+from labkit.engine.packed import PackedDecoder, bytes_per_token, common_lengths, distinct_tokens
 from labkit.engine.padded import PaddedDecoder
 from labkit.engine.requests import Reply, Request, failure
 from labkit.engine.sampling import Sample, advance
@@ -75,22 +76,23 @@ class LocalBackend:
         torch.cuda.empty_cache()
 
     def _fit_in_memory(self, samples: list[Sample]) -> Iterator[list[Sample]]:
-        packed = isinstance(self._loaded.decoder, PackedDecoder)
-        batch: list[Sample] = []
-        shared: Sequence[int] = []
-        longest = 0
-        for sample in samples:
-            size = len(sample.prompt) + sample.limit
-            shared = shared[: shared_length(shared, sample.prompt)] if packed else []
-            if batch and (len(batch) + 1) * (max(longest, size) - len(shared)) > self._loaded.capacity:
-                yield batch
-                batch = []
-            if not batch:
-                shared, longest = sample.prompt, 0
-            batch.append(sample)
-            longest = max(longest, size)
-        if batch:
-            yield batch
+        """Each batch is as many of the next samples as fit, and at least one."""
+        while samples:
+            sizes = range(2, len(samples) + 1)
+            size = len(samples)
+            if self._too_large(samples):
+                size = 1 + bisect_left(sizes, True, key=lambda n: self._too_large(samples[:n]))
+            yield samples[:size]
+            samples = samples[size:]
+
+    def _too_large(self, batch: list[Sample]) -> bool:
+        prompts = [list(prompt) for prompt in dict.fromkeys(tuple(sample.prompt) for sample in batch)]
+        common, held = [0] * len(prompts), 0
+        if isinstance(self._loaded.decoder, PackedDecoder):
+            common = common_lengths(prompts)
+            held = distinct_tokens([prompt[:cut] for prompt, cut in zip(prompts, common, strict=True)])
+        widest = max(len(prompt) - cut for prompt, cut in zip(prompts, common, strict=True))
+        return held + len(batch) * (widest + max(sample.limit for sample in batch)) > self._loaded.capacity
 
     def _decode(self, samples: list[Sample]) -> None:
         """Samples share one row of the batch for as long as they have drawn the same tokens."""

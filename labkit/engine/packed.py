@@ -18,6 +18,7 @@ ATTENTION = "labkit_packed"
 _PREFILL_CHUNK = 512
 _ROOM = 16  # steps between two copies of a batch's keys and values
 _ROOT = -1
+_CROWD = 12  # reading a row's own token costs about as much as masking a common one in so many rows
 
 Attend = Callable[[int, Tensor, Tensor, float], Tensor]
 
@@ -45,6 +46,24 @@ def can_pack(config: Any) -> bool:
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def common_lengths(prompts: Sequence[Sequence[int]]) -> list[int]:
+    """How much of each prompt so many others share that a batch is faster if it holds that part once."""
+    least = min(len(prompts), max(2, len(prompts) // _CROWD))
+    order, lengths = sorted(range(len(prompts)), key=lambda row: list(prompts[row])), [0] * len(prompts)
+    for first in range(len(order) - least + 1):
+        rows = order[first : first + least]
+        length = shared_length(prompts[rows[0]], prompts[rows[-1]])
+        for row in rows:
+            lengths[row] = max(lengths[row], length)
+    return lengths
+
+
+def distinct_tokens(prompts: Sequence[list[int]]) -> int:
+    """The size of their trie."""
+    ordered = sorted(prompts)
+    return sum(len(b) - shared_length(a, b) for a, b in zip([[], *ordered], ordered, strict=False))
 
 
 def _kv_shape(config: Any) -> tuple[int, int, int]:
@@ -83,13 +102,17 @@ class PackedDecoder:
     def start(self, prompts: Sequence[list[int]], rows: int, steps: int) -> Tensor:
         # Each prompt's last token goes through `step`, so even a fully stored prompt yields logits.
         paths = self._prefill([prompt[:-1] for prompt in prompts])
-        self.shared = shared = shared_length(min(paths), max(paths))
-        self.width = width = max(map(len, paths)) - shared
+        cuts = common_lengths(paths)
+        common = [self._tensor(path[:cut]) for path, cut in zip(paths, cuts, strict=True)]
+        owns = [path[cut:] for path, cut in zip(paths, cuts, strict=True)]
+        slot_t = torch.cat(common).unique()
+        self.shared_l2gtd = self.store_l2gtd[:, :, :, slot_t]
+        self.foreign_bt = torch.stack([torch.isin(slot_t, slots, invert=True) for slots in common])
+        self.width = width = max(map(len, owns))
         # Each row's own tokens are padded on the left, so that every row writes to the same column.
-        self.padding_b = self._tensor([shared + width - len(path) for path in paths])
-        self.shared_l2gtd = self.store_l2gtd[:, :, :, self._tensor(paths[0][:shared])]
+        self.padding_b = self._tensor([width - len(own) for own in owns])
         self.most_rows, self.room = rows, min(steps, _ROOM)
-        own_bt = self._tensor([[0] * (shared + width - len(path)) + path[shared:] for path in paths])
+        own_bt = self._tensor([[0] * (width - len(own)) + own for own in owns])
         self.own_l2bgtd = [
             self._with_room(stored[:, :, own_bt].transpose(1, 2)) for stored in self.store_l2gtd
         ]
@@ -101,6 +124,8 @@ class PackedDecoder:
         # Spare columns are masked and not sliced off, because a bfloat16 product would copy the slice.
         column_t = self._tensor(range(self.own_l2bgtd[0].shape[3]))
         hidden_b11t = ((column_t < self.padding_b[:, None]) | (column_t >= self.width))[:, None, None]
+        hidden_b11t = torch.cat([self.foreign_bt[:, None, None], hidden_b11t], -1)
+        mask_b11t, shared = torch.where(hidden_b11t, -torch.inf, 0.0), self.foreign_bt.shape[1]
 
         def attend(layer: int, query_hbd: Tensor, new_2gbd: Tensor, scale: float) -> Tensor:
             own_2bgtd = self.own_l2bgtd[layer][:, : len(rows)]
@@ -109,12 +134,12 @@ class PackedDecoder:
             keys, values = self.shared_l2gtd[layer]
             query = (query_hbd * scale).unflatten(0, (len(keys), -1))
             on_shared = torch.einsum("ghbd,gtd->bght", query, keys)
-            on_own = (query.permute(2, 0, 1, 3) @ own_keys.mT).masked_fill_(hidden_b11t, -torch.inf)
-            weights = torch.cat([on_shared, on_own], -1).softmax(-1, dtype=torch.float32).to(query.dtype)
-            mixed = torch.einsum("bght,gtd->bghd", weights[..., : self.shared], values)
-            return (weights[..., self.shared :] @ own_values).add_(mixed).flatten(1, 2)
+            scores = torch.cat([on_shared, query.permute(2, 0, 1, 3) @ own_keys.mT], -1)
+            weights = scores.add_(mask_b11t).softmax(-1, dtype=torch.float32).to(query.dtype)
+            mixed = torch.einsum("bght,gtd->bghd", weights[..., :shared], values)
+            return (weights[..., shared:] @ own_values).add_(mixed).flatten(1, 2)
 
-        position_b = self.shared + self.width - 1 - self.padding_b
+        position_b = (~hidden_b11t).sum((1, 2, 3)) - 1
         return self._forward(self.model, tokens, position_b, attend).logits[0]
 
     def finish(self) -> None:
@@ -129,7 +154,7 @@ class PackedDecoder:
     def _rearrange(self, rows: Sequence[int]) -> None:
         """Put these rows first, in buffers that have a spare column."""
         row_b, (_, held, _, columns, _) = self._tensor(rows), self.own_l2bgtd[0].shape
-        self.padding_b = self.padding_b[row_b]
+        self.padding_b, self.foreign_bt = self.padding_b[row_b], self.foreign_bt[row_b]
         if len(rows) > held or self.width == columns:
             skip = int(self.padding_b.min())
             for layer, own in enumerate(self.own_l2bgtd):
@@ -200,8 +225,7 @@ class PackedDecoder:
 
     def _make_room(self, prompts: Sequence[list[int]]) -> None:
         """When the store is full, keep only what this batch uses; grow it if that is not enough."""
-        ordered = sorted(prompts)
-        total = sum(len(b) - shared_length(a, b) for a, b in zip([[], *ordered], ordered, strict=False))
+        total = distinct_tokens(prompts)
         needed = {slot for prompt in prompts for slot in self._match(prompt)}
         capacity = self.store_l2gtd.shape[3]
         if total > capacity:

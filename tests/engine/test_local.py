@@ -1,4 +1,5 @@
 import asyncio
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -11,7 +12,7 @@ from tiny import ARCHITECTURES, build
 
 from labkit import Engine
 from labkit.engine import Call, local, run_episodes, sampling
-from labkit.engine.packed import PackedDecoder
+from labkit.engine.packed import PackedDecoder, common_lengths
 
 PROMPTS = ["the cat sat on", "the cat sat on the mat and", "the dog", "z", "the cat sat on", "long " * 120]
 
@@ -108,6 +109,45 @@ def test_calls_with_different_settings_share_a_batch(tiny, monkeypatch):
 
     assert run_episodes(map(episode, kinds)) == apart
     assert len(batches) == 1
+
+
+def test_long_calls_wait_for_each_other_and_short_ones_go_on(tiny, monkeypatch):
+    batches, complete = [], tiny.complete
+    monkeypatch.setattr(
+        tiny, "complete", lambda groups: batches.append([g[0].max_tokens for g in groups]) or complete(groups)
+    )
+
+    def episode(*lengths):
+        for length in lengths:
+            [reply] = yield Call(tiny, "same", max_tokens=length, stop=list("aeiou"))
+            assert reply.request.max_tokens == length
+        return lengths
+
+    lengths = [(300, 2), (1, 100, 400), (900,)]
+    assert run_episodes(episode(*own) for own in lengths) == lengths
+    assert batches == [[1], [100], [300, 400], [2], [900]]
+
+
+@pytest.mark.parametrize(("count", "least"), [(1, 1), (5, 2), (30, 2), (60, 5)])
+def test_a_token_is_common_if_enough_prompts_reach_it(count, least):
+    rng = random.Random(count)
+    prompts = [rng.choices([1, 2], k=rng.randint(0, 7)) for _ in range(count)]
+    expected = [
+        sum(sum(other[:n] == own[:n] for other in prompts) >= least for n in range(1, len(own) + 1))
+        for own in prompts
+    ]
+    assert common_lengths(prompts) == expected
+
+
+def test_several_families_of_prompts_each_hold_their_prefix_once(tiny, monkeypatch):
+    prompts = [f"{family * 60}{ending}" for family in "xyz" for ending in ("a dog", "b", "the cat")]
+    alone = [tiny.generate([prompt], max_tokens=20)[0][0] for prompt in prompts]
+    widths, step = [], PackedDecoder.step
+    monkeypatch.setattr(PackedDecoder, "step", lambda self, *a: widths.append(self.width) or step(self, *a))
+    for one, [other] in zip(alone, tiny.generate(prompts, max_tokens=20), strict=True):
+        assert one.token_ids == other.token_ids
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-3)
+    assert widths[0] == len("the ca")
 
 
 def test_samples_follow_the_tempered_distribution_whatever_the_model_stores(tmp_path):
