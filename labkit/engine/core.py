@@ -35,6 +35,7 @@ class Engine:
     `options` go to the chat template in process, and into the request body for an endpoint.
     `adapter` is a LoRA adapter's folder. `vllm_options` go to `vllm.LLM`.
     `bfloat16` runs a frozen model in that type, on a CPU that has instructions for it.
+    `int8` rounds a frozen model's matrix products to 8 bits, on the CPU. Its replies are cached apart.
     `working_gb` is the memory for prefixes and batches, on any device but CUDA.
     """
 
@@ -49,6 +50,7 @@ class Engine:
         device: str | None = None,
         memory_share: float = 0.9,
         bfloat16: bool = False,
+        int8: bool = False,
         working_gb: float = 1.2,
         vllm_options: Mapping[str, Any] | None = None,
         api_key_env: str | None = None,
@@ -60,6 +62,10 @@ class Engine:
         role: str | None = None,
         budget: Budget | None = None,
     ) -> None:
+        if int8:
+            if base_url or adapter or vllm_options or backend == "vllm" or device not in (None, "cpu"):
+                raise ValueError("int8 is for a model with no adapter, on the CPU, through transformers.")
+            backend, device, bfloat16 = backend or "transformers", "cpu", False
         self.backend = _choose_backend(backend, base_url, device, bool(vllm_options))
         if base_url and adapter:
             raise ValueError(
@@ -72,7 +78,9 @@ class Engine:
         if not 0 < working_gb < math.inf:
             raise ValueError(f"working_gb must be a number above 0, not {working_gb!r}.")
         self.prices = tuple(prices)
-        self.source = Source.of(model, adapter, options or {}, vllm_options or {}, served=bool(base_url))
+        self.source = Source.of(
+            model, adapter, options or {}, vllm_options or {}, served=bool(base_url), int8=int8
+        )
         self.model, self.options, self.device = self.source.model, self.source.options, device
         self.role = role or self.model
         self.budget = budget or Budget()
@@ -132,6 +140,8 @@ class Engine:
                 f"{self.model} is behind an endpoint, so it cannot be trained. "
                 "Leave out base_url to load it in this process."
             )
+        if self.source.int8:
+            raise ValueError(f"{self.model} is rounded to int8, so it cannot be trained. Leave out int8.")
 
     def train_from_start(self, *, device: str, lora_rank: int, seed: int) -> "Trainable":
         """Load the model for a trainer. From now on the engine samples from its changing weights."""

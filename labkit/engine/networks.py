@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors import safe_open
 
+from labkit.engine.int8 import quantise
 from labkit.engine.linear import speed_up
 from labkit.engine.packed import ATTENTION, can_pack
 from labkit.engine.requests import digest
@@ -40,7 +41,9 @@ def load_frozen(source: Source, device: str, bfloat16: bool = False) -> Any:
     if bfloat16:
         options["dtype"] = torch.bfloat16
     network = load_plain(source, device, **options).requires_grad_(False)
-    if device == "cpu":
+    if source.int8:
+        quantise(network)
+    elif device == "cpu":
         speed_up(network, repack=is_packed(network))  # other architectures may read a weight directly
     return network
 

@@ -20,6 +20,7 @@ class Source:
     options: dict[str, Any]
     base_identity: str
     identity: str  # with the adapter
+    int8: bool = False
 
     @classmethod
     def of(
@@ -30,6 +31,7 @@ class Source:
         vllm_options: Mapping[str, Any],
         *,
         served: bool,
+        int8: bool = False,
     ) -> Self:
         folder = Path(model).expanduser()
         local = not served and folder.is_dir()
@@ -41,9 +43,11 @@ class Source:
         base = identify_folder(folder) if local else str(model)
         if altered := {name: vllm_options[name] for name in _VLLM_WEIGHTS if vllm_options.get(name)}:
             base = digest(base, altered)
+        if int8:
+            base = digest(base, "int8")
         name = str(folder if local else model)
         if not adapter:
-            return cls(name, None, dict(options), base, base)
+            return cls(name, None, dict(options), base, base, int8)
         adapter = Path(adapter).expanduser().resolve()
         if not all((adapter / f).is_file() for f in ("adapter_config.json", "adapter_model.safetensors")):
             raise ValueError(f"{adapter} must hold adapter_config.json and adapter_model.safetensors.")

@@ -20,7 +20,7 @@ def test_each_pair_does_the_same_work(small_model, tmp_path):
         **SIZES | {"max_position_embeddings": 2000}, vocab_size=600, initializer_range=0.3
     )
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
-    names = ["group_rollouts", "unshared", "multi_turn", "update", "replay", "scaling"]
+    names = ["group_rollouts", "unshared", "multi_turn", "int8", "update", "replay", "scaling"]
     result = CliRunner().invoke(app, ["bench", *names, "--json", "--model", str(tmp_path), "--device", "cpu"])
     assert result.exit_code == 0, result.exception
     rows = {row["name"]: row for row in json.loads(result.stdout)}
@@ -29,6 +29,7 @@ def test_each_pair_does_the_same_work(small_model, tmp_path):
     assert rows["group_rollouts"]["note"] == "3,072 new tokens against 3,072"
     assert rows["unshared"]["note"].endswith("64 of 64")
     assert rows["multi_turn"]["note"].endswith("32 of 32")
+    assert rows["int8"]["note"] == "768 new tokens against 768"
     assert rows["replay"]["note"].startswith("10,000 hits")
     ours, plain = map(float, rows["update"]["note"].split()[2::2])
     assert ours == pytest.approx(plain, rel=1e-3)

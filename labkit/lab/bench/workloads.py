@@ -79,6 +79,18 @@ def multi_turn(subject: Subject) -> Timing:
     return ours, baseline, _agreement(episodes, plain)
 
 
+def int8(subject: Subject) -> Timing:
+    """A 200-token prefix, 32 tasks of 30 tokens and 24 greedy tokens on the CPU, against labkit's float32."""
+    prompts = _tasks(subject, 32)
+
+    def timed(rounded: bool) -> tuple[float, list[list[Reply]]]:
+        with subject.engine(device="cpu", int8=rounded, working_gb=4) as engine:
+            return subject.timed(lambda: engine.generate(prompts, max_tokens=24))
+
+    (ours, groups), (baseline, exact) = timed(True), timed(False)
+    return ours, baseline, f"{_new_tokens(groups):,} new tokens against {_new_tokens(exact):,}"
+
+
 def update(subject: Subject) -> Timing:
     """A LoRA step on 8 groups of 5. Each group has its own 150-token prompt, and each rollout 30 tokens."""
     prompts = [subject.text(150) for _ in range(8)]
@@ -142,7 +154,7 @@ def scaling(subject: Subject) -> Timing:
 # `scaling` comes first, before any baseline has raised the process's peak memory.
 WORKLOADS: dict[str, Callable[[Subject], Timing]] = {
     work.__name__: work
-    for work in (scaling, group_rollouts, group_rollouts_vllm, unshared, multi_turn, update, replay)
+    for work in (scaling, group_rollouts, group_rollouts_vllm, unshared, multi_turn, int8, update, replay)
 }
 
 
