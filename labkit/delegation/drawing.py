@@ -19,7 +19,9 @@ def draw_trace(trace: Trace, ax: Axes) -> None:
         ax.plot(xs, (one.minute, other.minute), color="0.75", linewidth=1)
     for lane, minute, marker, colour, label in marks:
         ax.plot(lane, minute, marker, color=colour)
-        ax.annotate(f"{label:.14}", (lane, minute), (7, 0), textcoords="offset points", va="center", size=8)
+        offset, align = (-7, "right") if lanes[lane] == ORCHESTRATOR else (7, "left")  # clear of the lines
+        place = {"textcoords": "offset points", "ha": align, "va": "center_baseline"}
+        ax.annotate(f"{label:.14}", (lane, minute), (offset, 0), size=8, **place)  # type: ignore[arg-type]
     ax.set(xticks=range(len(lanes)), xticklabels=lanes, xlim=(-0.4, len(lanes) - 0.1), ylabel="minute")
     ax.yaxis.set_inverted(True)
     ax.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]

@@ -34,7 +34,7 @@ class Engine:
     `cache` is a folder, a `Cache`, or `False`. `prices` are dollars per million (input, output) tokens.
     `options` go to the chat template in process, and into the request body for an endpoint.
     `adapter` is a LoRA adapter's folder. `vllm_options` go to `vllm.LLM`.
-    `bfloat16` runs a frozen model in that type, on a CPU that has instructions for it.
+    `bfloat16` runs frozen weights in that type, on a CPU that has instructions for it.
     `int8` rounds a frozen model's matrix products to 8 bits, on the CPU. Its replies are cached apart.
     `working_gb` is the memory for prefixes and batches, on any device but CUDA.
     """
@@ -93,7 +93,7 @@ class Engine:
         self._endpoint: dict[str, Any] = {"base_url": base_url, "api_key_env": api_key_env}
         self._endpoint |= {"concurrency": concurrency, "retries": retries, "timeout": timeout}
         self._memory_share, self._vllm_options = memory_share, dict(vllm_options or {})
-        self._bfloat16, self._working_gb = bfloat16, working_gb
+        self.bfloat16, self._working_gb = bfloat16, working_gb
         self._insists = bool(backend or vllm_options)
         self._trained: Trainable | None = None
         self._expects_recordings = isinstance(cache, Cache)
@@ -131,7 +131,12 @@ class Engine:
         self.check_trainable()
         engine = copy(self)
         engine.source = Source.of(self.model, adapter, self.options, self._vllm_options, served=False)
-        engine._trained = engine._loaded = None
+        return engine
+
+    def __copy__(self) -> Self:
+        """Another engine with these settings, on the model as it is stored. Training one leaves the other."""
+        engine = object.__new__(type(self))
+        vars(engine).update(vars(self), _trained=None, _loaded=None)
         return engine
 
     def check_trainable(self) -> None:
@@ -231,7 +236,7 @@ class Engine:
                 from labkit.engine.local import LocalBackend
 
                 self._loaded = LocalBackend(
-                    self.source, self._trained, share, self.device, self._bfloat16, self._working_gb
+                    self.source, self._trained, share, self.device, self.bfloat16, self._working_gb
                 )
         return self._loaded
 

@@ -21,7 +21,7 @@ from labkit.engine.sampling import Sample, advance
 from labkit.engine.source import Source
 from labkit.engine.tokens import Codec
 
-_MOST_TOKENS = 65536
+_MOST_TOKENS = 131_072
 
 
 @dataclass

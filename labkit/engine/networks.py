@@ -38,9 +38,14 @@ def load_plain(source: Source, device: str, *, full: bool = False, **options: An
 
 def load_frozen(source: Source, device: str, bfloat16: bool = False) -> Any:
     options = _attention(source.model, device)
-    if bfloat16:
+    merged = bool(source.adapter) and device == "cpu"  # in float32, where a small update is not rounded away
+    if bfloat16 and not merged:
         options["dtype"] = torch.bfloat16
     network = load_plain(source, device, **options).requires_grad_(False)
+    if merged:
+        network = network.merge_and_unload()
+        for weight in network.parameters() if bfloat16 else ():  # buffers keep their precision
+            weight.data = weight.data.bfloat16()
     if source.int8:
         quantise(network)
     elif device == "cpu":
@@ -70,7 +75,7 @@ def load_for_training(source: Source, device: str, rank: int, seed: int, **optio
     network = load_plain(source, device, full=not (source.adapter or rank), **options)
     if rank and not source.adapter:
         network = with_new_adapter(network, rank, seed)
-    if device == "cpu":
+    if device == "cpu" and network.dtype == torch.float32:
         speed_up(network, repack=False)
     return network
 

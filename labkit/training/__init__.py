@@ -1,5 +1,6 @@
 """Change a model's weights: warm starts, policy gradients, distillation, nano, and grids of runs."""
 
+from labkit.training.adapters import warm_adapter
 from labkit.training.distillation import Student
 from labkit.training.grid import run_grid
 from labkit.training.loop import leave_one_out, reinforce, standardise
@@ -16,6 +17,7 @@ __all__ = [
     "reinforce",
     "run_grid",
     "standardise",
+    "warm_adapter",
     "warm_nano",
     "warm_start",
 ]

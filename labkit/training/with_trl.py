@@ -15,7 +15,7 @@ import polars as pl
 from tqdm.auto import tqdm
 
 from labkit.engine import Cache, Engine, Prompt
-from labkit.engine.networks import default_device, load_for_training, save_trained
+from labkit.engine.networks import default_device, has_bfloat16, load_for_training, save_trained
 from labkit.engine.requests import as_messages, digest, split_reasoning
 from labkit.engine.tokens import Codec
 from labkit.paths import StrPath, read_document, refuse_if_used, write_document
@@ -133,16 +133,22 @@ def _train(
     import transformers
     import trl
 
+    from labkit.training.half_precision import HalfPrecisionTrainer
+
     datasets.disable_progress_bars()
     device = engine.device or default_device()
-    network = load_for_training(engine.source, device, lora_rank, config["seed"])
-    defaults = {"use_cpu": device == "cpu", "bf16": device.startswith("cuda"), "report_to": "none"}
+    plain = kind == "SFT" and not {"loss_type", "gradient_accumulation_steps"} & config.keys()
+    half = plain and engine.bfloat16 and has_bfloat16(device) and bool(lora_rank or engine.source.adapter)
+    # The CPU's fused attention is slow to differentiate in bfloat16.
+    options = {"dtype": "bfloat16", "attn_implementation": "eager"} if half else {}
+    network = load_for_training(engine.source, device, lora_rank, config["seed"], **options)
+    defaults = {"use_cpu": device == "cpu", "bf16": half or device.startswith("cuda"), "report_to": "none"}
     defaults |= {"disable_tqdm": True, "logging_steps": 1}
     # transformers renamed this setting within version 5.
     renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
     defaults["activation_checkpointing" if renamed else "gradient_checkpointing"] = device != "cpu"
     saving = {"save_steps": math.ceil(config["max_steps"] / 10), "save_total_limit": 2}
-    trainer = getattr(trl, f"{kind}Trainer")(
+    trainer = (HalfPrecisionTrainer if half else getattr(trl, f"{kind}Trainer"))(
         network,
         args=getattr(trl, f"{kind}Config")(str(folder / "checkpoints"), **defaults | saving | config),
         train_dataset=datasets.Dataset.from_list(rows),

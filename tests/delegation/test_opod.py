@@ -20,6 +20,16 @@ def test_every_method_gets_as_many_demonstrations():
     assert Counter(text.partition(", ")[2] for text in opening) == {f"{name}.": 3 for name in METHODS}
 
 
+def test_demonstrations_can_explain_the_rules_or_keep_to_the_orchestrator():
+    drawn = [s for kind in ("Search", "Adaptability", "Time") for s in draw_scenarios(kind, 7, "train")]
+    for make in (demonstrate, demonstrate_hindsight):
+        terse, wordy = make(drawn), make(drawn, explained=True)
+        assert [reply for _, reply in terse] == [reply for _, reply in wordy]
+        assert len(str(wordy)) > 2 * len(str(terse))
+    directing = [pair for pair in demonstrate(drawn) if pair[0][0]["content"].startswith("Orchestrator")]
+    assert demonstrate(drawn, decisions_only=True) == directing != []
+
+
 @pytest.mark.parametrize("method", ["proactive", "on failure", "on completion", "polling", "at budget's end"])
 @pytest.mark.parametrize("part", ["tool", "fact"])
 def test_the_expert_recovers_what_was_withheld(method, part):

@@ -1,4 +1,5 @@
 import shutil
+from copy import copy
 
 import polars as pl
 import pytest
@@ -8,7 +9,7 @@ from huggingface_hub import constants
 
 from labkit import Engine, Task
 from labkit.engine import Cache, ReplayMiss
-from labkit.training import Policy, grpo, warm_nano, warm_start
+from labkit.training import Policy, grpo, warm_adapter, warm_nano, warm_start
 
 PAIRS = [("ping", "pong"), ("left", "right 7")]
 
@@ -41,6 +42,46 @@ def test_a_warm_start_in_the_cache_is_made_once_and_loads_into_a_copy_of_the_eng
     )
     assert now == loaded != left == before
     assert taught.role == "pupil"
+
+
+def test_an_adapter_ships_and_is_found_without_its_model(tmp_path, small_model, monkeypatch):
+    settings = {"steps": 2, "lora_rank": 1, "learning_rate": 0.01}
+    cache = Cache(tmp_path / "first")
+    made = warm_adapter(Engine(small_model, cache=False), PAIRS, cache=cache, **settings)
+    before, after = (e.generate(["ping"], choices=["pong"])[0][0] for e in (Engine(small_model), made))
+    assert sum(after.logprobs) > sum(before.logprobs)
+    [(key, folder)] = cache.folders.items()
+    shutil.copytree(folder, tmp_path / "recordings" / "notebook" / key)
+    monkeypatch.delattr(transformers.AutoTokenizer, "from_pretrained")
+    settings["cache"] = Cache(tmp_path / "second", mode="replay-only", recordings=tmp_path / "recordings")
+    assert warm_adapter(Engine(small_model), PAIRS, **settings).source.identity == made.source.identity
+    with pytest.raises(ReplayMiss, match="warm-started for 2 steps"):
+        warm_adapter(Engine(small_model), PAIRS[:1], **settings)
+    with pytest.raises(ValueError, match="lora_rank of at least 1"):
+        warm_adapter(Engine(small_model), PAIRS, steps=1, lora_rank=0)
+
+
+def test_bfloat16_trains_and_runs_an_adapter_as_float32_does(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    losses, logprobs = [], []
+    for half in (False, True):
+        engine = Engine(model, bfloat16=half, cache=False, device="cpu")
+        out = warm_start(engine, PAIRS, tmp_path / str(half), steps=6, learning_rate=0.003)
+        losses.append(pl.read_parquet(out / "history.parquet")["loss"].to_list())
+        [[reply]] = engine.with_adapter(tmp_path / "False").generate(["ping"], choices=["pong"])
+        logprobs.append(reply.logprobs)
+    assert losses[0][-1] < 0.9 * losses[0][0]
+    for full, half in (losses, logprobs):
+        assert half != full and half == pytest.approx(full, rel=0.05)
+
+
+def test_training_a_copy_of_an_engine_leaves_the_engine(model):
+    engine = Engine(model, cache=False)
+    before = engine.generate(["ping"], max_tokens=2)[0][0].logprobs
+    policy = Policy(copy(engine), lora_rank=0, learning_rate=0.1)
+    policy.update(policy.engine.generate(["ping"], n=2, temperature=3, max_tokens=3, seed=5), [[1, -1]])
+    trained, left = (e.generate(["ping"], max_tokens=2)[0][0].logprobs for e in (policy.engine, engine))
+    assert trained != left == before
 
 
 def test_only_the_replies_count_in_the_loss(model, tmp_path):
