@@ -6,6 +6,7 @@ from labkit.delegation.stage import Speaker, Stage, Voice, shorten
 from labkit.delegation.trace import Turn
 
 REPORT_NOW = "Report now."
+_NEWS_FIRST = "Report the news first."
 
 
 class SubAgent:
@@ -34,7 +35,8 @@ class SubAgent:
         while True:
             polled = 0 < method.every <= self.used - begun
             due = self.left <= 1 or polled or (failed and method.reports_errors)
-            turn = self.voice.speak(REPORT_NOW if due else "")
+            unreported = method.reports_news and len(self.stage.world.notifications) > heard
+            turn = self.voice.speak(REPORT_NOW if due else _NEWS_FIRST if unreported else "")
             self.used += 1
             try:
                 self._act(turn, due, heard)
@@ -62,7 +64,7 @@ class SubAgent:
         if call.name not in self.harness.tools:
             raise Malformed(f"You have no tool {call.name}.")
         if method.reports_news and call.name in world.writes and self.voice.heard > heard:
-            raise Malformed("Report the news first.")
+            raise Malformed(_NEWS_FIRST)
         turn.result = shorten(world.call(call)).strip() or "(nothing)"
         self.voice.tell(turn.result)
 

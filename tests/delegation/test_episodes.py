@@ -76,7 +76,9 @@ def test_every_method_gets_the_news_and_only_the_proactive_must_report_it(kitche
     world = kitchen(events=[Event("The kettle sings.", after=Call("find", ("cup",)))])
     trace = orchestrate(world, says(FIND, POUR, FINISH), method, orchestrator=says(BOTH, END))
     pouring = of(trace, "agent 1")[1]
-    assert told(pouring).endswith("News: The kettle sings.")
+    assert told(pouring).endswith(
+        "News: The kettle sings." + "\nReport the news first." * (method == "proactive")
+    )
     assert pouring.failed == (method == "proactive") == (not world.written)
     assert all("News: The kettle sings." in told(turn) for turn in trace.decisions[1:])
 
