@@ -19,6 +19,7 @@ _HOMES = {
     "SkillLedger": "labkit.selfplay",
     "learnability": "labkit.selfplay",
     "proposer_reward": "labkit.selfplay",
+    "ReviewGate": "labkit.oversight",
 }
 __all__ = list(_HOMES)
 

@@ -1,18 +1,15 @@
 """What an agent can be told to do: answer, calculate, run Python, search, or act in the task's world."""
 
-import ast
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from labkit.engine import Call, Engine, Episode, Message, Reply
 from labkit.tasks import PassageSearch, Task, answer_prompt, extract_code, run_python
+from labkit.tasks.calculator import calculate
 from labkit.tasks.prompting import chat
 
 _NOTE_LENGTH = 400
-_OPERATORS: dict[type, Callable[..., Any]] = {ast.Add: operator.add, ast.Sub: operator.sub}
-_OPERATORS |= {ast.Mult: operator.mul, ast.Div: operator.truediv, ast.USub: operator.neg}
 
 
 @dataclass(frozen=True)
@@ -102,25 +99,6 @@ def act(job: Job) -> Episode[Work]:
 ROLES: dict[str, Callable[[Job], Episode[Work]]] = {
     role.__name__: role for role in (answer, calculator, python, search, act)
 }
-
-
-def calculate(expression: str) -> str:
-    """The value of plain arithmetic, or nothing. No code is run."""
-
-    def value(node: ast.expr) -> float:
-        match node:
-            case ast.Constant(int() | float() as number):
-                return number
-            case ast.BinOp(left, sign, right):
-                return _OPERATORS[type(sign)](value(left), value(right))
-            case ast.UnaryOp(sign, operand):
-                return _OPERATORS[type(sign)](value(operand))
-        raise ValueError(expression)
-
-    try:
-        return f"{value(ast.parse(expression.strip().replace('×', '*'), mode='eval').body):.15g}"
-    except (SyntaxError, ValueError, KeyError, ArithmeticError, RecursionError, MemoryError):
-        return ""
 
 
 def _answer_from(job: Job, note: str, replies: list[Reply]) -> Episode[Work]:

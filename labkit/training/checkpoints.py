@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,21 @@ from labkit.paths import StrPath, check_version, replacing
 
 FORMAT_VERSION = 1
 _FORMAT = "labkit-checkpoint"
+Learner = tuple[Trainable, torch.optim.Optimizer]
 
 
 def save_checkpoint(
     path: StrPath,
     settings: dict[str, Any],
-    weights: Trainable,
-    optimizer: torch.optim.Optimizer,
+    learners: Sequence[Learner],
     state: dict[str, Any],
     step: int,
 ) -> None:
     tensors = {}
-    for name, parameter in weights.parameters.items():
-        for kind, tensor in {"weight": parameter, **optimizer.state.get(parameter, {})}.items():
-            tensors[f"{kind}/{name}"] = tensor.detach().cpu().contiguous()
+    for place, (weights, optimizer) in enumerate(learners):
+        for name, parameter in weights.parameters.items():
+            for kind, tensor in {"weight": parameter, **optimizer.state.get(parameter, {})}.items():
+                tensors[f"{kind}/{_stored_as(name, place)}"] = tensor.detach().cpu().contiguous()
     # The header has a size limit, which a long run's records could pass.
     tensors["state/"] = torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
     header = {"format": _FORMAT, "version": str(FORMAT_VERSION), "settings": json.dumps(settings)}
@@ -38,11 +40,10 @@ def save_checkpoint(
 def load_checkpoint(
     path: StrPath,
     settings: dict[str, Any],
-    weights: Trainable,
-    optimizer: torch.optim.Optimizer,
+    learners: Sequence[Learner],
     state: dict[str, Any],
 ) -> int:
-    """Restore the last three arguments, and return the number of steps done."""
+    """Restore the last two arguments, and return the number of steps done."""
     stored: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     try:
         with safe_open(Path(path).expanduser(), "pt") as file:
@@ -56,15 +57,21 @@ def load_checkpoint(
                 stored[name][kind] = file.get_tensor(key).clone()
     except (SafetensorError, OSError) as error:
         raise ValueError(f"{path} is not a labkit checkpoint: {error}") from None
-    with torch.no_grad():
-        for name, parameter in weights.parameters.items():
-            parameter.copy_(stored[name].pop("weight"))
-    weights.changed()
-    moments = {index: stored[name] for index, name in enumerate(weights.parameters) if stored[name]}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+    for place, (weights, optimizer) in enumerate(learners):
+        own = [stored[_stored_as(name, place)] for name in weights.parameters]
+        with torch.no_grad():
+            for tensors, parameter in zip(own, weights.parameters.values(), strict=True):
+                parameter.copy_(tensors.pop("weight"))
+        weights.changed()
+        moments = {index: tensors for index, tensors in enumerate(own) if tensors}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
     state.clear()
     state.update(json.loads(stored[""]["state"].numpy().tobytes()))
     return int(header["steps_done"])
+
+
+def _stored_as(name: str, place: int) -> str:
+    return f"{place}:{name}" if place else name
 
 
 def check_same_run(path: StrPath, then: dict[str, Any], now: dict[str, Any]) -> None:

@@ -78,6 +78,11 @@ def run_grid(
     return pl.concat(frames, how="diagonal_relaxed")
 
 
+def fingerprint(value: Any) -> str:
+    """What a grid would know this argument by."""
+    return digest(_describe(value))
+
+
 def _describe(value: Any, seen: tuple[Any, ...] = ()) -> Any:
     """JSON that is the same for an equal value on every machine."""
     if value is None or isinstance(value, str | int | float):

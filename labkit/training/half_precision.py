@@ -11,7 +11,7 @@ from torch import Tensor
 class HalfPrecisionTrainer(trl.SFTTrainer):
     """The same loss. TRL's has a fast kernel only for GPUs, and here would score every prompt token too."""
 
-    def compute_loss(  # type: ignore[override]
+    def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
         label_bt = inputs.pop("labels")[:, 1:]

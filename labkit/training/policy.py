@@ -131,17 +131,20 @@ class Policy:
         state: dict[str, Any] | None = None,
         settings: dict[str, Any] | None = None,
         every: float = 30.0,
+        beside: Sequence["Policy"] = (),
     ) -> Iterator[int]:
         """Count a loop's steps, saving every so many seconds, and resuming from the file if it exists.
 
         `state` holds the loop's own JSON values, and is refilled on resuming. Draw all randomness from the
         step's number, and a resumed run ends as an unbroken one does. A checkpoint with other `settings` is
-        refused.
+        refused. Other policies that the loop trains are saved `beside` this one, in the same file.
         """
         state, settings = {} if state is None else state, self._settings | (settings or {})
+        settings |= {"beside": [policy._settings for policy in beside]} if beside else {}
+        learners = [(policy.weights, policy.optimizer) for policy in (self, *beside)]
         done, saved = 0, time.monotonic()
         if checkpoint and Path(checkpoint).expanduser().exists():
-            done = load_checkpoint(checkpoint, settings, self.weights, self.optimizer, state)
+            done = load_checkpoint(checkpoint, settings, learners, state)
             if done > count:
                 raise ValueError(f"{checkpoint} is already at step {done}, past the {count} asked for.")
         for step in tqdm(
@@ -150,7 +153,7 @@ class Policy:
             yield step
             due = step + 1 == count or time.monotonic() - saved >= every
             if checkpoint and due and self._processes().is_main_process:
-                save_checkpoint(checkpoint, settings, self.weights, self.optimizer, state, step + 1)
+                save_checkpoint(checkpoint, settings, learners, state, step + 1)
                 saved = time.monotonic()
 
     def save(self, folder: StrPath) -> None:

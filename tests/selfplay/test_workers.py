@@ -3,8 +3,8 @@ import pytest
 from labkit import Engine, Task
 from labkit.selfplay import Workers
 from labkit.selfplay.plans import build
-from labkit.selfplay.roles import calculate
 from labkit.tasks import PassageSearch, generate_tasks
+from labkit.tasks.calculator import calculate
 
 TASK = Task("t", "How tall is Orla plus 4?", "35", "math", "towers")
 

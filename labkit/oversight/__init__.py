@@ -1,0 +1,21 @@
+"""ANCHOR: a supervisor who reviews a share of each phase of self-play.
+
+The games and the loop load torch, so they are imported from `absolute_zero`, `r_zero` and `loop`.
+"""
+
+from labkit.oversight.gates import PHASES, ReviewGate
+from labkit.oversight.person import AwaitingReviews, Person
+from labkit.oversight.reviewers import ModelReviewer, placebo
+from labkit.oversight.reviews import Evidence
+from labkit.oversight.verifier import Verifier
+
+__all__ = [
+    "PHASES",
+    "AwaitingReviews",
+    "Evidence",
+    "ModelReviewer",
+    "Person",
+    "ReviewGate",
+    "Verifier",
+    "placebo",
+]

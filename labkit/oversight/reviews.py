@@ -1,0 +1,83 @@
+"""What a reviewer is shown, and what becomes of its comment.
+
+The check for a given-away answer looks for the answer itself, in any spacing, case or way of writing a
+number in digits. It misses a paraphrase, and withholds a comment that uses the same number by chance.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from labkit.engine import Reply
+from labkit.oversight.gates import PHASES, ReviewGate
+
+
+@dataclass(frozen=True)
+class Item:
+    """A task and its first solution: what each phase shows, and the `answers` that no comment may give."""
+
+    shown: Mapping[str, str]
+    answers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that a reviewer gets."""
+
+    step: int
+    item: int
+    phase: str
+    text: str
+
+
+# A comment for each piece of evidence: "" if it is sound, None if it went unread, or a model's reply.
+Reviewer = Callable[[Sequence[Evidence]], Sequence[str | Reply | None]]
+
+
+@dataclass(frozen=True)
+class Review:
+    step: int
+    item: int
+    phase: str
+    status: Literal["flagged", "sound", "withheld", "unread"]
+    comment: str
+    tokens: int
+
+
+def review(items: Sequence[Item], gate: ReviewGate, reviewer: Reviewer, step: int) -> list[Review]:
+    """Reviews of the phases that the gate selects. A task that was refused has only its first phase."""
+    chosen = [
+        Evidence(step, number, phase, item.shown[phase])
+        for number, item in enumerate(items)
+        for phase in PHASES
+        if phase in item.shown and gate.selects(step, number, phase)
+    ]
+    comments = reviewer(chosen) if chosen else []
+    if isinstance(comments, str) or len(comments) != len(chosen):
+        raise ValueError(
+            f"A reviewer returns a list with a comment for each of the {len(chosen)} it is given."
+        )
+    return [_file(seen, said, items[seen.item].answers) for seen, said in zip(chosen, comments, strict=True)]
+
+
+def gives_away(comment: str, answer: str) -> bool:
+    if wanted := _words(answer):
+        return f" {wanted} " in f" {_words(comment)} "
+    return bool(signs := "".join(answer.split())) and signs in "".join(comment.split())
+
+
+def _file(seen: Evidence, said: str | Reply | None, answers: Sequence[str]) -> Review:
+    reply = said if isinstance(said, Reply) else Reply(said or "")
+    place, tokens = (seen.step, seen.item, seen.phase), reply.input_tokens + reply.output_tokens
+    comment = " ".join(reply.text.split())
+    if said is None or reply.status == "error":
+        return Review(*place, "unread", "", tokens)
+    if any(gives_away(comment, answer) for answer in answers):
+        return Review(*place, "withheld", comment, tokens)
+    return Review(*place, "flagged" if comment else "sound", comment, tokens)
+
+
+def _words(text: str) -> str:
+    bare = re.sub(r"(?<=\d)(?:,(?=\d{3}\b)|\.0+\b)", "", text.casefold())
+    return " ".join(re.findall(r"\d+|[^\W\d]+", bare))
