@@ -120,6 +120,12 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, roo
         counts = ["train_tasks", "validation_tasks", "test_tasks", "seeds", "first_needs", "step_needs"]
         short = dict.fromkeys(counts, 1) | {"substitute": small_model, "rollouts": 3, "batch": 1}
         short |= {"chars": 80, "lesson_tokens": 16, "ks": [1], "fractions": [0.01]}
+    elif path.stem == "04_porchestra":
+        counts = [f"{use}_scenarios" for use in ("dev", "test", "sweep", "student", "opod", "live")]
+        short = dict.fromkeys([*counts, "student_steps", "lora_seeds", "repeats"], 1)
+        short |= {"substitute": small_model, "reply_tokens": 4, "rates": [1], "slacks": [2]}
+        short |= {"limits": {"steps": 2, "agent_steps": 2, "agents": 1}}
+        short |= {"own_limits": short["limits"], "own_tokens": 4}
     elif path.stem != "00_tour":
         public(public_tasks, "gsm8k")
         short = {
@@ -160,3 +166,20 @@ def test_raso_optimises_a_users_skill_against_a_real_server(has_skill, tmp_path,
     tested = pl.read_parquet(tmp_path / "02_raso" / "records" / "own.parquet").drop_nulls("score")
     assert dict(tested["skill"].value_counts().rows()) == {"no skill": 3, "before": 3, "after": 3}
     assert "After less before" in (tmp_path / "02_raso" / "02_raso.ipynb").read_text()
+
+
+@pytest.mark.slow
+def test_porchestra_plays_a_users_world_against_a_real_server(tmp_path, small_model):
+    lines = [
+        "from labkit.delegation import World",
+        "def ring(times: int): ...",
+        "def bells(): return [World(f'Ring {n} times.', [ring], lambda *_: 'deaf') for n in (2, 3)]",
+    ]
+    (tmp_path / "mine.py").write_text("\n".join(lines))
+    given = {"own_worlds": "mine.py:bells", "own_methods": ["polling", "ReAct"], "own_limits": {"steps": 3}}
+    with serving([*TRANSFORMERS, small_model], tmp_path) as url:
+        given |= {"own_model": {"model": small_model, "base_url": url, "concurrency": 2}, "own_tokens": 8}
+        run(tmp_path, "04", *as_parameters(given))
+    own = pl.read_parquet(tmp_path / "04_porchestra" / "records" / "own.parquet")
+    assert own.select("method", "fault").rows() == [("polling", "deaf")] * 2 + [("ReAct", "deaf")] * 2
+    assert (own["tokens"] > 0).all() and (own["steps"] <= 3).all()

@@ -10,6 +10,7 @@ from labkit import Engine, Handbook, SectionIndex, SkillLedger, run_python
 from labkit.adaptation import History
 from labkit.engine import Cache, Reply
 from labkit.lab import claims
+from labkit.oversight import Evidence, Person
 from labkit.training import Policy, grid, warm_start
 
 V1 = Path(__file__).parent / "v1"
@@ -75,6 +76,11 @@ def test_a_skills_history():
         (False, 0.25, 12),
     ]
     assert (lesson.text, lesson.origins[0].trail, lesson.origins[0].licence) == ("Grind.", ("A", "B"), "MIT")
+
+
+def test_a_persons_reviews():
+    evidence = [Evidence(2, item, "plan", "Plan: guess") for item in range(3)]
+    assert Person(V1 / "reviews.json", waits=True)(evidence) == ["Don’t guess.", "", None]
 
 
 def test_a_runs_claims():
