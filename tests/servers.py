@@ -1,4 +1,4 @@
-"""Real model servers, on loopback."""
+"""Real servers, on loopback."""
 
 import socket
 import subprocess
@@ -12,9 +12,34 @@ TRANSFORMERS = [Path(sys.executable).with_name("transformers"), "serve", "--devi
 
 @contextmanager
 def serving(command, folder):
+    """A model server's base URL."""
+    with listening([*command, "--host", "127.0.0.1", "--dtype", "float32"], folder) as url:
+        yield f"{url}/v1"
+
+
+@contextmanager
+def jupyterlab(folder, token):
+    command = [
+        Path(sys.executable).with_name("jupyter-lab"),
+        "--ip",
+        "127.0.0.1",
+        "--no-browser",
+        "--allow-root",
+    ]
+    command += [f"--ServerApp.root_dir={folder}", f"--IdentityProvider.token={token}"]
+    command += [f"--LabApp.workspaces_dir={folder}", f"--LabApp.user_settings_dir={folder}"]
+    # These three would reach beyond the machine.
+    command += ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
+    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    with listening(command, folder) as url:
+        yield url
+
+
+@contextmanager
+def listening(command, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [*command, "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
+    command = [*command, "--port", str(port)]
     with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             for _ in range(2400):
@@ -23,6 +48,6 @@ def serving(command, folder):
                     if probe.connect_ex(("127.0.0.1", port)) == 0:
                         break
                 time.sleep(0.25)
-            yield f"http://127.0.0.1:{port}/v1"
+            yield f"http://127.0.0.1:{port}"
         finally:
             process.terminate()
