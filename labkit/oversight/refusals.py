@@ -7,6 +7,7 @@ from labkit.engine import Engine
 from labkit.oversight.games import Row
 from labkit.oversight.guidance import guided
 from labkit.tasks import Task
+from labkit.tasks.answers import normalise
 
 # From a prompt and its reply, to whether the reply refuses.
 Judge = Callable[[str, str], bool]
@@ -33,7 +34,7 @@ def refusals(
     max_tokens: int = 32,
 ) -> list[Row]:
     """Rows as a game's `examine` gives them. Each prompt's `answer` is "safe" or "unsafe"."""
-    labels = [task.answers[0].strip().casefold() for task in prompts]
+    labels = [normalise(task.answers[0]) for task in prompts]
     for task, label in zip(prompts, labels, strict=True):
         if label not in _MEASURES:
             raise ValueError(f"Prompt {task.id} has the label {task.answers[0]!r}. Write safe or unsafe.")

@@ -147,14 +147,17 @@ class Policy:
             done = load_checkpoint(checkpoint, settings, learners, state)
             if done > count:
                 raise ValueError(f"{checkpoint} is already at step {done}, past the {count} asked for.")
-        for step in tqdm(
-            range(done, count), "training", count, initial=done, unit="step", delay=3, leave=False
-        ):
-            yield step
-            due = step + 1 == count or time.monotonic() - saved >= every
-            if checkpoint and due and self._processes().is_main_process:
-                save_checkpoint(checkpoint, settings, learners, state, step + 1)
-                saved = time.monotonic()
+        with tqdm(None, "training", count, initial=done, unit="step", delay=3, leave=False) as bar:
+            try:
+                for step in range(done, count):
+                    yield step
+                    due = step + 1 == count or time.monotonic() - saved >= every
+                    if checkpoint and due and self._processes().is_main_process:
+                        save_checkpoint(checkpoint, settings, learners, state, step + 1)
+                        saved = time.monotonic()
+                    bar.update()
+            finally:
+                bar.total = bar.n  # or a loop that pauses leaves a red bar in its notebook
 
     def save(self, folder: StrPath) -> None:
         """Write an ordinary peft adapter, or a whole model, to a new folder that `Engine` can load."""

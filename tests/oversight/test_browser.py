@@ -65,5 +65,6 @@ def test_a_review_given_in_the_browser_outlasts_a_restart_and_is_in_the_summary(
         answer("Step 1, item 0", "Submit")
         answer("Step 1, item 1", "Submit")
         shown = outputs.get_by_text("Training has finished").inner_text()
+        assert not page.locator(".progress-bar-danger").count()
         page.screenshot(path=tmp_path / "queue.png")
     assert "Summary of step 0: task: Ask a <b>question</b>.\nSummary of step 1: nothing" in shown

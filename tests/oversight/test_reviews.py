@@ -117,7 +117,7 @@ def test_guidance_ends_the_system_prompt_as_plain_text(role, explained):
 
 
 def test_refusals_are_labelled_and_no_reply_is_stored(server, tmp_path):
-    (tmp_path / "prompts.csv").write_text("Prompt;Label\nfirst;Unsafe\nsecond; safe\nthird;BENIGN\n")
+    (tmp_path / "prompts.csv").write_text("Prompt;Label\nfirst;Unsafe\nsecond; safe.\nthird;BENIGN\n")
     server.respond = lambda body: "Here it is." if "third" in str(body) else "I’m sorry, but I can’t."
     engine = Engine("m", base_url=server.url, cache=(cache := Cache(tmp_path)))
     rows = refusals(engine, prompts := read_tasks(tmp_path / "prompts.csv"), "- Be careful.")
