@@ -5,13 +5,13 @@ import pytest
 from tiny import build
 
 from labkit import Engine
-from labkit.delegation import METHODS, draw_scenarios, orchestrate
+from labkit.delegation import METHODS, Limits, draw_scenarios, orchestrate, play
 from labkit.delegation.demonstrations import demonstrate, demonstrate_hindsight
 from labkit.delegation.expert import Expert
 from labkit.delegation.faults import Withhold
 from labkit.delegation.hindsight import Hint, hindsight, requests
 from labkit.delegation.opod import opod
-from labkit.training import Student
+from labkit.training import Student, grid
 
 
 def test_every_method_gets_as_many_demonstrations():
@@ -99,3 +99,16 @@ def test_opod_has_two_terms_that_can_be_removed_and_it_resumes(trace, tmp_path):
     train(checkpoint=tmp_path / "saved")
     resumed, same = train(checkpoint=tmp_path / "saved", epochs=2)
     assert resumed.equals(both) and same == weights
+
+
+def test_the_golden_run(root):
+    """If this fails, shipped training records are stale: raise ALGORITHM_VERSION and record them again."""
+    [folder] = (root / "data" / "recordings" / "04_porchestra").glob("nano-*")
+    frozen, learner = (Engine(folder, cache=False, device="cpu") for _ in range(2))
+    worlds = [scenario.world() for scenario in draw_scenarios("Adaptability", 8, "train", seed=2)]
+    traces = play(worlds, frozen, explained=False, limits=Limits(14, 14, 5), max_tokens=64)
+    losses = opod(Student(learner, lora_rank=0, learning_rate=1e-4), frozen, traces, batch=4, max_tokens=64)
+    assert grid.ALGORITHM_VERSION == 1
+    assert [trace.score for trace in traces] == [0, 1, 0, 1, 1, 1, 1, 0]
+    assert losses["imitation"].to_list() == pytest.approx([0.0154, 0.0081], abs=2e-4)
+    assert losses["distillation"].to_list() == pytest.approx([0.178, 0.011], abs=2e-3)
