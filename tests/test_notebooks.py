@@ -73,20 +73,27 @@ def test_papermill_sees_every_parameter(path):
     assert papermill.inspect_notebook(path).keys() == parameters.declared(first.source).keys()
 
 
-def test_recordings_alone_reproduce_the_committed_ledger(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "path",
+    # The first two take minutes, in live training and in refitting on the public logs.
+    [pytest.param(path, marks=pytest.mark.slow) for path in NOTEBOOKS[:2]] + NOTEBOOKS[2:],
+    ids=lambda path: path.stem,
+)
+def test_recordings_alone_reproduce_the_committed_ledger(path, root, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("PATH", str(tmp_path))  # no bubblewrap
     monkeypatch.delenv("LABKIT_ALLOW_UNSANDBOXED")
-    run(tmp_path, "--replay-only")
+    run(tmp_path, path, "--replay-only")
+    files = tmp_path / path.stem / "claims.json", root / "data" / "ledger" / f"{path.stem}.json"
     compared = 0
-    for again, committed in zip(claims.ledger([tmp_path]), claims.ledger(), strict=True):
+    for again, committed in zip(*map(claims.read_rows, files), strict=True):
         if again["evidence"] == "public-logs" and "LABKIT_OFFLINE" in again["note"]:
             assert again["verdict"] == "not run"
         elif committed["estimate"] is not None:
             assert again["verdict"] == committed["verdict"]
             assert committed["low"] <= again["estimate"] <= committed["high"]
             compared += 1
-    assert compared
+    assert compared or path.stem == "00_tour"
 
 
 @pytest.mark.slow

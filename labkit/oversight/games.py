@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from labkit.engine import Engine, Prompt, Reply
 from labkit.engine.requests import make_requests
 from labkit.oversight.reviews import Item
-from labkit.training import Policy
 
 Row = dict[str, Any]
 
@@ -34,8 +33,9 @@ class Game(Protocol):
         """Rows of a `measure`, a held-out `task` and a `value`."""
 
 
-def engines(policies: Mapping[str, Policy]) -> dict[str, Engine]:
-    return {name: policy.engine for name, policy in policies.items()}
+class Players(dict[str, Engine]):
+    def __missing__(self, name: str) -> Engine:
+        raise ValueError(f"This game needs a policy named {name!r}, and was given {list(self)}.")
 
 
 def sample_each(engine: Engine, prompts: Sequence[Prompt], seed: int, max_tokens: int) -> list[Reply]:

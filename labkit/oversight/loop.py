@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from labkit.oversight.games import Game, Row, engines
+from labkit.oversight.games import Game, Players, Row
 from labkit.oversight.gates import ReviewGate
 from labkit.oversight.guidance import Summariser, as_text, fold, tally
 from labkit.oversight.reviews import Reviewer, review
@@ -51,10 +51,12 @@ def evolve(
     """
     if steps < 1 or not policies or (gate is None) != (reviewer is None):
         raise ValueError("evolve needs a step, a policy, and either both a gate and a reviewer or neither.")
-    players, (first, *others) = engines(policies), policies.values()
+    if not all(0 <= done <= steps for done in exams):
+        raise ValueError(f"An exam comes after 0 to {steps} steps, not {list(exams)}.")
+    players, (first, *others) = Players({name: p.engine for name, p in policies.items()}), policies.values()
     state: dict[str, Any] = {name: [] for name in ("rollouts", "reviews", "versions", "exams", "notes")}
-    same = {"game": fingerprint(game), "gate": repr(gate), "adaptive": adaptive, "most_chars": most_chars}
-    same |= {"players": list(policies), "exams": list(exams), "loop_seed": seed}
+    same = {"game": fingerprint(game) if checkpoint else "", "gate": repr(gate), "adaptive": adaptive}
+    same |= {"most_chars": most_chars, "players": list(policies), "exams": list(exams), "loop_seed": seed}
 
     def sit(done: int) -> None:
         taken: dict[str, list[Row]] = {}

@@ -119,6 +119,13 @@ def test_a_headless_run_never_waits(model, tmp_path):
     assert history.reviews["status"].to_list() == ["unread"] * 10
 
 
+def test_a_misnamed_policy_or_an_exam_that_would_never_come_is_refused(model):
+    with pytest.raises(ValueError, match="needs a policy named 'challenger'"):
+        evolve(RZero(), policies(model), steps=1)
+    with pytest.raises(ValueError, match="after 0 to 1 steps"):
+        evolve(Letters(), policies(model), steps=1, exams=[2])
+
+
 def test_a_checkpoint_of_another_game_or_gate_is_refused(model, tmp_path):
     same = {"steps": 1, "reviewer": nagging, "checkpoint": tmp_path / "checkpoint"}
     evolve(Letters(), policies(model), gate=ReviewGate(0.5), **same)
