@@ -91,7 +91,10 @@ def test_recordings_alone_reproduce_the_committed_ledger(path, root, tmp_path, m
             assert again["verdict"] == "not run"
         elif committed["estimate"] is not None:
             assert again["verdict"] == committed["verdict"]
-            assert committed["low"] <= again["estimate"] <= committed["high"]
+            if committed["low"] is None:  # a precondition failed, so the interval is unbounded
+                assert again["estimate"] == pytest.approx(committed["estimate"])
+            else:
+                assert committed["low"] <= again["estimate"] <= committed["high"]
             compared += 1
     assert compared or path.stem == "00_tour"
 
@@ -128,9 +131,9 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, roo
         short = dict.fromkeys(counts, 1) | {"substitute": small_model, "rollouts": 3, "batch": 1}
         short |= {"chars": 80, "lesson_tokens": 16, "ks": [1], "fractions": [0.01]}
     elif path.stem == "04_porchestra":
-        counts = [f"{use}_scenarios" for use in ("dev", "test", "student", "lora", "live")]
-        short = dict.fromkeys([*counts, "student_steps", "lora_seeds", "warm_batch"], 1)
-        short |= {"substitute": small_model, "reply_tokens": 4}
+        counts = [f"{use}_scenarios" for use in ("dev", "test", "sweep", "student", "lora", "live")]
+        short = dict.fromkeys([*counts, "student_steps", "lora_seeds", "repeats", "warm_batch"], 1)
+        short |= {"substitute": small_model, "reply_tokens": 4, "rates": [1], "slacks": [2]}
         short |= {"limits": {"steps": 2, "agent_steps": 2, "agents": 1}}
         short |= {"own_limits": short["limits"], "own_tokens": 4}
     elif path.stem != "00_tour":
