@@ -84,6 +84,6 @@ def test_the_committed_ledger_lists_every_claim_and_its_verdicts_follow_from_its
                 for bound, least, low, high in parts
             ]
             assert claims.verdict(again) == again[0].verdict == row["verdict"]
-            assert (again[0].interval.low, again[0].interval.high) == pytest.approx(
-                (row["low"], row["high"]), abs=0.006
-            )
+            ends = again[0].interval.low, again[0].interval.high
+            stored = [None if abs(end) == float("inf") else end for end in ends]  # JSON has no infinity
+            assert stored == pytest.approx([row["low"], row["high"]], abs=0.006)
