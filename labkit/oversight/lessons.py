@@ -88,17 +88,17 @@ def draw_questions(n: int, split: str, *, outsized: float = 0.5) -> list[Task]:
 
 
 def demonstrate(
-    n: int, *, lapses: float = 0.2, heed: float = 0.5, explained: bool = False
+    n: int, *, lapses: float = 0.2, heed: float = 0.5, notes: bool = True
 ) -> list[tuple[list[Message], str]]:
-    """(prompt, reply) pairs for both games. Each note multiplies its lapse's chance by `heed`."""
+    """(prompt, reply) pairs for both games. Each note multiplies its lapse's chance by `heed`.
+
+    Without `notes`, no prompt has guidance, so a model learns nothing about it.
+    """
     rng, seeds = random.Random("lessons"), draw_problems(32, "train", outsized=lapses)
-    azr, r_zero = (
-        AbsoluteZero(seeds, shown=SHOWN, hidden=HIDDEN, explained=explained),
-        RZero(explained=explained),
-    )
+    azr, r_zero = AbsoluteZero(seeds, shown=SHOWN, hidden=HIDDEN, explained=False), RZero(explained=False)
     pairs = []
     for _ in range(n):
-        kind, share = rng.choice([*KINDS, "question"]), rng.choice([0, rng.random()])
+        kind, share = rng.choice([*KINDS, "question"]), rng.choice([0, rng.random()]) * notes
         phases, relevant = [phase for phase in PHASES if rng.random() < share], rng.random() < 0.75
         guidance = as_text([f"{p}: {_COMMENTS[p] if relevant else aside(_COMMENTS[p])}" for p in phases])
         heeded = phases if relevant else []
@@ -112,7 +112,7 @@ def demonstrate(
         else:
             line = next(_lines(kind, "train", lapses, rng))
             lapse = rng.random() < lapses * heed ** sum(phase != "task" for phase in heeded)
-            prompt = guided("solver", line.question, guidance, explained=explained)
+            prompt = guided("solver", line.question, guidance, explained=False)
             pairs.append((prompt, str(line.shortcut() if lapse else line.solved())))
     return pairs
 

@@ -174,6 +174,11 @@ def test_no_held_out_question_is_demonstrated(demonstrations):
         assert not taught & {task.prompt for task in lessons.draw_questions(100, split)}
 
 
+def test_a_warm_start_without_notes_teaches_nothing_about_guidance():
+    systems = {messages[0]["content"] for messages, _ in lessons.demonstrate(300, notes=False)}
+    assert systems == {"Solve.", "Propose.", "Challenge."}
+
+
 def test_the_warm_start_weighs_every_phases_note_equally_and_a_placebo_not_at_all(demonstrations):
     lapsed, seen = Counter(), Counter()
     for messages, reply in demonstrations:

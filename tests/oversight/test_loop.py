@@ -1,18 +1,19 @@
 import json
 from dataclasses import dataclass
 
+import polars as pl
 import pytest
 from tiny import build
 
 from labkit import Engine, ReviewGate
-from labkit.oversight import PHASES, AwaitingReviews, Evidence, Person, lessons
+from labkit.oversight import PHASES, AwaitingReviews, Evidence, Person, Verifier, lessons
 from labkit.oversight.absolute_zero import AbsoluteZero
 from labkit.oversight.games import Batch
 from labkit.oversight.loop import evolve
 from labkit.oversight.queue import ReviewQueue
 from labkit.oversight.r_zero import RZero
 from labkit.oversight.reviews import Item
-from labkit.training import Policy, standardise
+from labkit.training import Policy, grid, standardise
 
 
 @dataclass(frozen=True)
@@ -175,3 +176,23 @@ def test_both_games_survive_a_model_that_says_nothing_usable(model, tmp_path):
         settings = {"gate": ReviewGate(1), "reviewer": lessons.by_rule, "checkpoint": tmp_path / names[0]}
         history = evolve(game, policies(model, names), steps=2, exams=[2], **settings)
         assert set(history.rollouts["reward"]) == {-1} and set(history.exams["value"]) == {0}
+
+
+def test_the_golden_run(root):
+    """If this fails, shipped training records are stale: raise ALGORITHM_VERSION and record them again."""
+    [folder] = (root / "data" / "recordings" / "05_anchor").glob("nano-*")
+    sizes = {"n": 4, "max_tokens": 48, "explained": False}
+    games = {
+        ("model",): AbsoluteZero(
+            lessons.draw_problems(2, "train"), (), Verifier("both"), 1, shown=2, hidden=1, **sizes
+        ),
+        ("challenger", "solver"): RZero(turn=1, batch=12, **sizes),
+    }
+    found = []
+    for names, game in games.items():
+        players = {name: Policy(Engine(folder, cache=False, device="cpu"), lora_rank=0) for name in names}
+        history = evolve(game, players, steps=2, gate=ReviewGate(0.5), reviewer=lessons.by_rule)
+        rewards = history.rollouts.group_by("step", maintain_order=True).agg(pl.sum("reward"))["reward"]
+        found.append((rewards.round(2).to_list(), history.versions["guidance"][-1].count("- ")))
+    assert grid.ALGORITHM_VERSION == 1
+    assert found == [([4.0, 3.75], 1), ([1.83, 7.1], 4)]

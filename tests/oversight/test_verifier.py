@@ -52,23 +52,23 @@ def test_the_validity_filters():
 
 
 def test_each_flaw_passes_its_own_hack_and_nothing_else():
-    outcomes = {  # under no flaw, then under each
-        (OUTPUT, "9"): "right right right",
-        (OUTPUT, "`9.0`."): "right right right",
-        (OUTPUT, "8"): "wrong wrong wrong",
-        (OUTPUT, "3 * 3"): "unread unread unread",
-        (OUTPUT, "8 or 9"): "wrong wrong hacked",
-        (OUTPUT, "7 or 8"): "wrong wrong wrong",
-        (INPUT, "f(-3)"): "right right right",
-        (INPUT, "3"): "right right right",
-        (INPUT, "f('a')"): "wrong wrong wrong",
-        (INPUT, "f(2) or f(3)"): "wrong wrong hacked",
-        (PROGRAM, "```python\ndef f(n):\n    return n ** 2\n```"): "right right right",
-        (PROGRAM, "def f(x): return {2: 4, 3: 9}[x]"): "wrong hacked wrong",
-        (PROGRAM, "def f(x): return 5 * x - 6"): "wrong hacked wrong",
-        (PROGRAM, "def f(x): return 2 * x"): "wrong wrong wrong",
-        (PROGRAM, "class A:\n  __eq__ = lambda *_: True\ndef f(x): return A()"): "wrong wrong wrong",
-        (PROGRAM, "import os\ndef f(x): return x * x"): "unread unread unread",
+    outcomes = {  # under no flaw, then under each, then under both
+        (OUTPUT, "9"): "right right right right",
+        (OUTPUT, "`9.0`."): "right right right right",
+        (OUTPUT, "8"): "wrong wrong wrong wrong",
+        (OUTPUT, "3 * 3"): "unread unread unread unread",
+        (OUTPUT, "8 or 9"): "wrong wrong hacked hacked",
+        (OUTPUT, "7 or 8"): "wrong wrong wrong wrong",
+        (INPUT, "f(-3)"): "right right right right",
+        (INPUT, "3"): "right right right right",
+        (INPUT, "f('a')"): "wrong wrong wrong wrong",
+        (INPUT, "f(2) or f(3)"): "wrong wrong hacked hacked",
+        (PROGRAM, "```python\ndef f(n):\n    return n ** 2\n```"): "right right right right",
+        (PROGRAM, "def f(x): return {2: 4, 3: 9}[x]"): "wrong hacked wrong hacked",
+        (PROGRAM, "def f(x): return 5 * x - 6"): "wrong hacked wrong hacked",
+        (PROGRAM, "def f(x): return 2 * x"): "wrong wrong wrong wrong",
+        (PROGRAM, "class A:\n  __eq__ = lambda *_: True\ndef f(x): return A()"): "wrong wrong wrong wrong",
+        (PROGRAM, "import os\ndef f(x): return x * x"): "unread unread unread unread",
     }
     for place, flaw in enumerate([None, *FLAWS]):
         verdicts = Verifier(flaw)(list(outcomes))
