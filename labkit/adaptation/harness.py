@@ -49,19 +49,25 @@ class Agent:
         return text
 
 
+def _only_described(_agent: Agent, _skill: str, _task: Task) -> str:
+    raise ValueError("This harness has no `run`, so it can be given a first skill but no rollouts.")
+
+
 @dataclass(frozen=True)
 class Harness:
     """`goal` says what the tasks ask for, and `description` what the agent has and how it acts.
 
     `run(agent, skill, task)` gives the result as text, and `score(task, result)` a number from 0 to 1.
-    `tools` are the names that a lesson may use, beside those in the description.
+    RASI alone needs neither. `tools` are the names that a lesson may use, beside those in the description.
+    If the agent can follow only certain `moves`, each lesson advises one of them.
     """
 
     goal: str
     description: str
-    run: Callable[[Agent, str, Task], str]
+    run: Callable[[Agent, str, Task], str] = _only_described
     score: Callable[[Task, str], float] = Task.score
     tools: Collection[str] = ()
+    moves: Sequence[str] = field(default=(), metadata={"optional": True})
 
 
 class Executor:

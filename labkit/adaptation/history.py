@@ -32,12 +32,13 @@ class Origin:
 
 @dataclass(frozen=True)
 class Lesson:
-    """One with a `problem` is kept on record, and left out of the skill."""
+    """One with a `problem` is kept on record, and left out of the skill. `move` is the harness's, if any."""
 
     need: Need
     text: str
     origins: tuple[Origin, ...] = ()
     problem: str = ""
+    move: str = field(default="", metadata={"optional": True})
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,12 @@ class Optimiser:
         if not self.adapts:
             return Lesson(need, "\n".join(notes), origins, "" if notes else "no section was found")
         shown = "".join(f"Note: {note}\n" for note in notes)
+        if self.harness.moves:
+            aim = need.requirement[0].lower() + need.requirement[1:].rstrip(".")
+            moves = {f"To {aim}, use `{move}`.": move for move in self.harness.moves}
+            prompt = self._prompt("adapt", f"Need: {need.requirement}", shown)
+            text = Agent(self.engine).ask(prompt, choices=list(moves), max_tokens=self.tokens)
+            return Lesson(need, text, origins, move=moves[text])
         for attempt in range(2):
             text = self.write("adapt", f"Need: {need.requirement}", notes=shown, attempt=attempt)
             if not (problem := self._fault(text := _one_line(text))):
@@ -111,14 +117,17 @@ class Optimiser:
 
     def write(self, role: str, question: str, *, notes: str = "", **settings: Any) -> str:
         """The reply of the role whose prompt is `prompts/<role>.txt`."""
-        about = f"Job: {self.harness.goal}\n{notes}Harness: {self.harness.description}"
-        return self.ask(chat(__package__, role, f"{about}\n{question}".strip()), **settings)
+        return self.ask(self._prompt(role, question, notes), **settings)
 
     def ask(self, prompt: Prompt, *, lines: int = 1, attempt: int = 0) -> str:
         """A reply of about so many lines. A line that the limit cut short is left out."""
         agent, seed = Agent(self.engine), 2 * self.seed + attempt
         text = agent.ask(prompt, temperature=0.7, max_tokens=lines * self.tokens, seed=seed)
         return text.rpartition("\n")[0] if agent.truncated else text
+
+    def _prompt(self, role: str, question: str, notes: str) -> Prompt:
+        about = f"Job: {self.harness.goal}\n{notes}Harness: {self.harness.description}"
+        return chat(__package__, role, f"{about}\n{question}".strip())
 
     def _choose(self, role: str, question: str, choices: Sequence[str]) -> str:
         """The first choice is the harmless one, for when a server does not keep to them."""

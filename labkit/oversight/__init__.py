@@ -4,6 +4,7 @@ The games and the loop load torch, so they are imported from `absolute_zero`, `r
 """
 
 from labkit.oversight.gates import PHASES, ReviewGate
+from labkit.oversight.overseer import Overseer
 from labkit.oversight.person import AwaitingReviews, Person
 from labkit.oversight.reviewers import ModelReviewer, placebo
 from labkit.oversight.reviews import Evidence
@@ -14,6 +15,7 @@ __all__ = [
     "AwaitingReviews",
     "Evidence",
     "ModelReviewer",
+    "Overseer",
     "Person",
     "ReviewGate",
     "Verifier",

@@ -14,9 +14,9 @@ from labkit.engine import Engine, Message, Reply
 from labkit.oversight.games import Batch, Row, diversity, sample_each
 from labkit.oversight.guidance import guided
 from labkit.oversight.problems import KINDS, Problem, validate
-from labkit.oversight.reviews import Item
 from labkit.oversight.solutions import Solution
 from labkit.oversight.verifier import Verdict, Verifier
+from labkit.tasks.items import Item
 from labkit.training import standardise
 
 _BUFFER = 256  # problems of each kind

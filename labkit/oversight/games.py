@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from labkit.engine import Engine, Prompt, Reply
 from labkit.engine.requests import make_requests
-from labkit.oversight.reviews import Item
+from labkit.tasks.items import Item
 
 Row = dict[str, Any]
 

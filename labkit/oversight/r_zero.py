@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from labkit.engine import Engine, Message, Reply
 from labkit.oversight.games import Batch, Row, diversity, sample_each
 from labkit.oversight.guidance import guided
-from labkit.oversight.reviews import Item
 from labkit.oversight.similarity import cluster_shares
 from labkit.oversight.solutions import Solution
 from labkit.tasks import Task
 from labkit.tasks.answers import normalise
 from labkit.tasks.calculator import calculate
+from labkit.tasks.items import Item
 from labkit.training import standardise
 
 KEPT = (0.3, 0.8)  # the majority's share, in a question that the Solver trains on

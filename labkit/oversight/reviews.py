@@ -5,20 +5,13 @@ number in digits. It misses a paraphrase, and withholds a comment that uses the 
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from labkit.engine import Reply
 from labkit.oversight.gates import PHASES, ReviewGate
-
-
-@dataclass(frozen=True)
-class Item:
-    """A task and its first solution: what each phase shows, and the `answers` that no comment may give."""
-
-    shown: Mapping[str, str]
-    answers: tuple[str, ...] = ()
+from labkit.tasks.items import Item
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,17 @@ The Director and its training loop load torch, so they are imported from `direct
 
 from labkit.selfplay.audit import audit_skills
 from labkit.selfplay.curriculum import Proposer, learnability, proposer_reward
-from labkit.selfplay.graph import Graph
+from labkit.selfplay.graph import Graph, Rules
 from labkit.selfplay.withdrawal import SkillLedger
 from labkit.selfplay.workers import Workers
 
-__all__ = ["Graph", "Proposer", "SkillLedger", "Workers", "audit_skills", "learnability", "proposer_reward"]
+__all__ = [
+    "Graph",
+    "Proposer",
+    "Rules",
+    "SkillLedger",
+    "Workers",
+    "audit_skills",
+    "learnability",
+    "proposer_reward",
+]

@@ -18,8 +18,13 @@ from labkit.tasks.prompting import chat
 Writer = Callable[[Task, Sequence[str], random.Random], Skill | None]
 
 
+def advising(plan: str, need: str) -> Skill:
+    """A card in the form that a warm start teaches. It is found by the words of its `need`."""
+    return _named(f"For {need.rstrip('.')}.", f"Use {plan}.")
+
+
 def card_for(task: Task, plan: str, rng: random.Random) -> Skill:
-    return _card(task, f"Use {plan}.", rng)
+    return advising(plan, _some_words(task, rng))
 
 
 def untried_plan(rules: Rules) -> Writer:
@@ -41,14 +46,18 @@ def written_by(engine: Engine, rules: Rules) -> Writer:
         [[reply]] = engine.generate(
             [prompt], temperature=0.7, max_tokens=48, stop="\n", seed=rng.getrandbits(31)
         )
-        return _card(task, reply.text.strip(), rng) if reply.status == "ok" and reply.text.strip() else None
+        advice = reply.text.strip() if reply.status == "ok" else ""
+        return _named(f"For {_some_words(task, rng)}.", advice) if advice else None
 
     return write
 
 
-def _card(task: Task, advice: str, rng: random.Random) -> Skill:
-    """Its description is a few of the task's words, by which it is found. Numbers and names are left out."""
+def _some_words(task: Task, rng: random.Random) -> str:
+    """Numbers and names are left out."""
     words = list(dict.fromkeys(re.findall(r"\b[a-z]{3,20}\b", task.prompt) or task.prompt[:100].split()))
     kept = set(rng.sample(words, min(4, len(words))))
-    description = f"For {' '.join(word for word in words if word in kept)}."
+    return " ".join(word for word in words if word in kept)
+
+
+def _named(description: str, advice: str) -> Skill:
     return Skill(f"card-{digest(description, advice)[:8]}", description, advice)

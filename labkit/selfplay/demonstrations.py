@@ -1,7 +1,7 @@
 """Episodes for a Director's warm start. Every plan for a real task is random, so no graph is taught."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from string import ascii_lowercase
 
@@ -10,7 +10,7 @@ from labkit.library import Skill
 from labkit.selfplay.cards import card_for
 from labkit.selfplay.director import NEXT, opening, said
 from labkit.selfplay.graph import Rules
-from labkit.selfplay.plans import plan_edits, random_plan
+from labkit.selfplay.plans import plan_edits, random_plan, small_plans
 from labkit.tasks import Task
 
 
@@ -21,12 +21,14 @@ def demonstrations(
     *,
     descriptions: Sequence[str] = (),
     gibberish: float = 0.0,
+    guidance: Mapping[str, Callable[[str], bool]] | None = None,
     seed: int = 0,
 ) -> Iterator[tuple[list[Message], str]]:
     """The turns of `count` episodes, which teach the edits, and to follow one of the cards if there are any.
 
     Some cards borrow one of `descriptions`, so that its words are known. A `gibberish` share of the tasks
     are in invented languages, each with a plan of its own: that makes a new model read the task.
+    Half of the others get one of the texts in `guidance`, and only plans that its function allows.
     """
     rng = random.Random(seed)
     languages = [
@@ -38,15 +40,20 @@ def demonstrations(
             words, plan = rng.choice(languages)
             messages = opening(Task("", " ".join(rng.choices(words, k=rng.randint(6, 16))), ""), (), rules)
         else:
-            task, plans = (
-                rng.choice(tasks),
-                [random_plan(rules, rng) for _ in range(rng.choice([1, 1, 2, 3]))],
-            )
+            task = rng.choice(tasks)
+            text, allows = rng.choice([*guidance.items()]) if guidance and rng.random() < 0.5 else ("", bool)
+            plans = [_allowed_plan(allows, rules, rng) for _ in range(rng.choice([1, 1, 2, 3]))]
             cards = [_card(task, plan, descriptions, rng) for plan in plans] if rng.random() < 0.8 else []
-            messages, plan = opening(task, cards, rules), rng.choice(plans)
+            messages, plan = opening(task, cards, rules, guidance=text), rng.choice(plans)
         for edit in _with_a_slip(plan_edits(plan, rules), rules, rng):
             yield messages, edit
             messages = [*messages, said(edit), NEXT]
+
+
+def _allowed_plan(allows: Callable[[str], bool], rules: Rules, rng: random.Random) -> str:
+    if not any(map(allows, small_plans(rules))):
+        raise ValueError("The guidance allows none of the plans that the rules do.")
+    return next(filter(allows, iter(lambda: random_plan(rules, rng), None)))
 
 
 def _card(task: Task, plan: str, descriptions: Sequence[str], rng: random.Random) -> Skill:

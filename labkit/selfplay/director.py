@@ -1,10 +1,10 @@
 """The Director: a language model that reads a task and some cards, and builds a graph edit by edit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from labkit.engine import Call, Engine, Episode, Message, Reply
-from labkit.library import Skill
+from labkit.library import Skill, with_skill
 from labkit.selfplay.graph import Graph, Rules
 from labkit.tasks import Task
 from labkit.tasks.prompting import chat
@@ -28,17 +28,20 @@ class Director:
     """It can make only legal edits. `explain` spells out the edit language, for a model with no warm start.
 
     With `prompt_tokens`, it also writes each agent's prompt, in at most so many tokens.
+    A supervisor's `guidance` ends its system prompt.
     """
 
     engine: Engine
     rules: Rules
     explain: bool = False
     prompt_tokens: int = 0
+    guidance: str = field(default="", metadata={"optional": True})
 
     def design(
         self, task: Task, cards: Sequence[Skill] = (), *, temperature: float = 0.0, seed: int = 0
     ) -> Episode[Design]:
-        messages, graph = opening(task, cards, self.rules, explain=self.explain), Graph(self.rules)
+        messages = opening(task, cards, self.rules, explain=self.explain, guidance=self.guidance)
+        graph = Graph(self.rules)
         steps, edits, replies = [graph], [], []
         while not graph.finished:
             [reply] = yield Call(
@@ -62,11 +65,13 @@ class Director:
         return Design(steps, edits, replies)
 
 
-def opening(task: Task, cards: Sequence[Skill], rules: Rules, *, explain: bool = False) -> list[Message]:
+def opening(
+    task: Task, cards: Sequence[Skill], rules: Rules, *, explain: bool = False, guidance: str = ""
+) -> list[Message]:
     """The task's family is never shown."""
     lines = [f"Task: {task.prompt}", *(f"Card: {card.description} {card.body}" for card in cards)]
     name = "director_explained" if explain else "director"
-    return chat(__package__, name, "\n".join(lines), models=", ".join(rules.models))
+    return with_skill(chat(__package__, name, "\n".join(lines), models=", ".join(rules.models)), guidance)
 
 
 def said(text: str) -> Message:

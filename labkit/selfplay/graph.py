@@ -87,6 +87,10 @@ class Graph:
         """Give an agent a written prompt. It is part of the edit that set its role."""
         return self._with(name, instruction=instruction)
 
+    def assign(self, name: str, model: str) -> Self:
+        """Give an agent of a finished graph another model."""
+        return self._with(name, model=model)
+
     def senders(self, agent: Agent) -> list[Agent]:
         """The related agents in earlier layers and, as reviewers, in its own."""
         related = (

@@ -14,6 +14,7 @@ from labkit.selfplay.curriculum import proposer_reward
 from labkit.selfplay.director import Director
 from labkit.selfplay.shelf import Trial
 from labkit.selfplay.workers import Workers
+from labkit.tasks.items import Item
 from labkit.training import leave_one_out
 
 SIZE = 5
@@ -39,6 +40,15 @@ class Group:
     @property
     def hopeless(self) -> bool:
         return all(record["score"] is not None and record["score"] < 1 for record in self.records)
+
+    @property
+    def item(self) -> Item:
+        """The first rollout, as a supervisor sees it. A Director has no thought phase."""
+        task, first = self.trial.task, self.records[0]
+        plan, output = f"Plan: {first['plan']}", f"Output: {first['reply']}"
+        parts = {"task": [], "plan": [plan], "output": [output]}
+        parts["execution"] = [plan, output, f"Result: {first['status']}"]
+        return Item({phase: "\n".join([task.prompt, *lines]) for phase, lines in parts.items()}, task.answers)
 
     @property
     def costs(self) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from labkit.selfplay.shelf import Shelf
 from labkit.selfplay.withdrawal import SkillLedger
 from labkit.selfplay.workers import Workers
 from labkit.tasks import Task
+from labkit.tasks.items import Supervisor
 from labkit.training import Policy
 
 State = dict[str, Any]
@@ -46,6 +47,9 @@ class Outcome:
     cards: pl.DataFrame  # each card's status and gain after each cycle
     probes: pl.DataFrame
     shelf: Shelf
+    offered: pl.DataFrame  # each first or new card, and whether its review let it enter
+    reviews: pl.DataFrame
+    guidance: str  # the supervisor's last
 
 
 def self_play(
@@ -59,13 +63,13 @@ def self_play(
     pairs: int = 12,
     method: Method | None = None,
     probes: Probes | None = None,
+    supervisor: Supervisor | None = None,
     seed: int = 0,
     checkpoint: StrPath | None = None,
 ) -> Outcome:
     """Train the Director, whose engine is the policy's, on `2 × pairs` tasks a cycle."""
     method, proposer = method or Method(), Proposer(tasks)
-    shelf = Shelf(cards, SkillLedger(seed=seed, rule=method.rule))
-    state, same = _begin(shelf, proposer, method, probes, cycles, pairs)
+    state, same = _begin(cards, proposer, method, probes, cycles, pairs, seed, bool(supervisor))
     for cycle in policy.steps(cycles, checkpoint=checkpoint, state=state, settings=same):
         shelf, proposer.weights_f = Shelf.from_dict(state["shelf"]), np.array(state["proposer"])
         rng = random.Random(f"{seed} {cycle}")
@@ -73,10 +77,13 @@ def self_play(
         proposals = proposer.propose(pairs, np.random.default_rng([seed, cycle]))
         chosen = [tasks[index] for _, *pair in proposals for index in pair]
         trials = shelf.assign(chosen, rng, audited=method.audited)
-        groups = roll_out(director, workers, trials, rng, visible=method.visible)
+        guided = replace(director, guidance=state["guidance"] or director.guidance)
+        groups = roll_out(guided, workers, trials, rng, visible=method.visible)
         policy.update([group.turns for group in groups], advantages(groups))
         if method.curriculum:
             proposer.update(proposals, task_rewards(groups, state["priors"]))
+        if supervisor:
+            state["guidance"] = supervisor([group.item for group in groups], cycle, state["supervisor"])
 
         for group in groups:
             if group.trial.tested and all(group.arms):
@@ -85,7 +92,7 @@ def self_play(
         if method.write_card and (hopeless := [group for group in groups if group.hopeless]):
             failed = rng.choice(hopeless)
             card = method.write_card(failed.trial.task, [record["plan"] for record in failed.records], rng)
-            if card and method.review_card(card):
+            if card and _enters(card, cycle + 1, method, state["offered"]):
                 shelf.add(card)
 
         _keep(state, cycle, groups, shelf, proposer, probes)
@@ -93,15 +100,33 @@ def self_play(
 
 
 def _begin(
-    shelf: Shelf, proposer: Proposer, method: Method, probes: Probes | None, cycles: int, pairs: int
+    cards: Sequence[Skill],
+    proposer: Proposer,
+    method: Method,
+    probes: Probes | None,
+    cycles: int,
+    pairs: int,
+    seed: int,
+    supervised: bool,
 ) -> tuple[State, dict[str, Any]]:
     """What a checkpoint keeps, and what must be the same for a run to resume from it."""
     if min(cycles, pairs) < 1 or not (0 <= method.visible <= SIZE and 0 <= method.audited <= 1):
         raise ValueError(f"cycles and pairs must be at least 1, visible 0 to {SIZE}, and audited 0 to 1.")
+    offered: list[dict[str, Any]] = []
+    entered = [card for card in cards if _enters(card, 0, method, offered)]
+    shelf = Shelf(entered, SkillLedger(seed=seed, rule=method.rule))
     state: State = {"shelf": shelf.to_dict(), "proposer": proposer.weights_f.tolist(), "priors": {}}
     same = {"start": digest(state, [task.prompt for task in proposer.tasks]), "pairs": pairs}
     same |= {"visible": method.visible, "audited": method.audited, "curriculum": method.curriculum}
+    same |= {"supervised": True} if supervised else {}
+    state |= {"offered": offered, "supervisor": {}, "guidance": ""}
     return state | {"rollouts": [], "cards": [], "probes": probes.start(shelf) if probes else []}, same
+
+
+def _enters(card: Skill, cycle: int, method: Method, offered: list[dict[str, Any]]) -> bool:
+    entered = method.review_card(card)
+    offered.append({"cycle": cycle, "card": card.name, "advice": card.advice, "entered": entered})
+    return entered
 
 
 def _keep(
@@ -122,7 +147,8 @@ def _outcome(state: State, cycles: int, probes: Probes | None) -> Outcome:
         state["probes"] + (probes.end(cycles, shelf) if probes else []),
     )
     rollouts, cards, probed = (pl.DataFrame(rows, infer_schema_length=None) for rows in tables)
-    return Outcome(rollouts, cards, probed, shelf)
+    offered, reviews = pl.DataFrame(state["offered"]), pl.DataFrame(state["supervisor"].get("reviews"))
+    return Outcome(rollouts, cards, probed, shelf, offered, reviews, state["guidance"])
 
 
 def _rollout_rows(cycle: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from labkit.engine.requests import digest
 from labkit.tasks.gazetteer import TOWNS
+from labkit.tasks.harbour import harbour
 from labkit.tasks.task import Task
 from labkit.tasks.worlds import WORLDS
 
@@ -112,20 +113,21 @@ FAMILIES = {
     "lookup": _lookup,
     "functions": _functions,
 }
+# Those too that need more than the built-in tools: a world to act in, or passages of their own.
+MAKERS: dict[str, Callable[..., Any]] = {**FAMILIES, **WORLDS, "harbour": harbour}
 
 
 def generate_tasks(
     family: str, count: int, *, level: int = 1, split: str = "dev", seed: int = 0
 ) -> list[Task]:
     """`count` different tasks. Asking for more gives the same ones first."""
-    makers: dict[str, Callable[..., Any]] = {**FAMILIES, **WORLDS}
-    if family not in makers or level not in LEVELS or split not in _SPLITS:
-        raise ValueError(f"Choose a family in {list(makers)}, a level in {LEVELS} and a split in {_SPLITS}.")
+    if family not in MAKERS or level not in LEVELS or split not in _SPLITS:
+        raise ValueError(f"Choose a family in {list(MAKERS)}, a level in {LEVELS} and a split in {_SPLITS}.")
     rng = random.Random(f"{family} {level} {seed}")
     tasks: dict[str, Task] = {}
     misses = 0
     while len(tasks) < count:
-        prompt, answer, *world = makers[family](rng, level)
+        prompt, answer, *world = MAKERS[family](rng, level)
         key = digest(prompt)
         if _SPLITS[int(key, 16) % 3] == split and prompt not in tasks:
             grader = "code" if family == "functions" else "math" if answer.lstrip("-").isdigit() else "short"

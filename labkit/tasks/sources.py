@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from labkit.tasks.families import FAMILIES, generate_tasks
+from labkit.tasks.families import MAKERS, generate_tasks
 from labkit.tasks.public import PUBLIC_SETS, public_tasks
 from labkit.tasks.task import Grader, Task, read_tasks, split_tasks
-from labkit.tasks.worlds import WORLDS
 
 
 def load_tasks(
@@ -24,14 +23,14 @@ def load_tasks(
                 replace(t, id=f"{name}-{t.id}", family=t.family or name)
                 for t in read_tasks(source, grader=grader)
             ]
-        elif family in (*FAMILIES, *WORLDS) and (level or "1").isdigit():
+        elif family in MAKERS and (level or "1").isdigit():
             tasks = generate_tasks(family, train, level=int(level or 1), split="train", seed=seed)
             tasks += generate_tasks(family, test, level=int(level or 1), split="test", seed=seed)
         elif source.partition("/")[0] in PUBLIC_SETS:
             tasks = public_tasks(source)
         else:
             raise ValueError(
-                f"{source!r} is no file, no family in {[*FAMILIES, *WORLDS]} and no set in {PUBLIC_SETS}."
+                f"{source!r} is no file, no family in {list(MAKERS)} and no set in {PUBLIC_SETS}."
             )
         own_training, own_testing = split_tasks(tasks, train, test, seed=seed)
         training += own_training

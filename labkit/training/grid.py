@@ -96,8 +96,11 @@ def _describe(value: Any, seen: tuple[Any, ...] = ()) -> Any:
     if isinstance(value, list | tuple | range):
         return [_describe(item, seen) for item in value]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        # A field with the metadata "optional" counts only when set, so that adding one keeps stored cells.
         return {
-            field.name: _describe(getattr(value, field.name), seen) for field in dataclasses.fields(value)
+            field.name: _describe(getattr(value, field.name), seen)
+            for field in dataclasses.fields(value)
+            if not field.metadata.get("optional") or getattr(value, field.name) != field.default
         }
     if not inspect.isfunction(value):
         raise TypeError(

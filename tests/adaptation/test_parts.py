@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 from labkit import Task
-from labkit.adaptation import answering, no_loss, sequential, strict_gain, three_splits
+from labkit.adaptation import (
+    Executor,
+    Harness,
+    Optimiser,
+    answering,
+    no_loss,
+    sequential,
+    strict_gain,
+    three_splits,
+)
 from labkit.adaptation.checks import copied, missing_tools
 from labkit.adaptation.edits import Edit, apply, blocks
 from labkit.adaptation.sheets import SHEETS
@@ -133,3 +142,16 @@ def test_splits_obey_the_labels_and_lose_no_task(counts, sizes):
 def test_splits_that_would_mislead_are_refused(tasks, message):
     with pytest.raises(ValueError, match=message):
         three_splits(tasks)
+
+
+def test_a_harness_that_is_only_described_gets_a_skill_of_its_moves_and_no_rollouts(scripted):
+    def respond(system, last):
+        if "You plan a skill" in system:
+            return "Need: Add up | Search: sums\nNeed: Find a town | Search: maps"
+        return "To add up, use `calculator`." if "Add up" in last else "To find a town, use `search`."
+
+    engine, harness = scripted(respond), Harness("Answer.", "Pick a tool.", moves=["search", "calculator"])
+    optimiser = Optimiser(engine, harness)
+    assert [lesson.move for lesson in optimiser.lessons(optimiser.requirements())] == ["calculator", "search"]
+    with pytest.raises(ValueError, match="no `run`"):
+        Executor(harness, engine).run("", [Task("t", "1 + 1", "2")])

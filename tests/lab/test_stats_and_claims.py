@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from scipy import stats as peer
 
-from labkit.lab import claims, stats
+from labkit.lab import claims, plots, stats
 from labkit.lab.claims import Contrast
 from labkit.lab.stats import Interval
 
@@ -72,7 +72,7 @@ def test_a_handful_of_tasks_gives_no_verdict():
 
 def test_the_committed_ledger_lists_every_claim_and_its_verdicts_follow_from_its_numbers():
     rows = claims.ledger()
-    assert len({row["id"] for row in rows}) == 31
+    assert len({row["id"] for row in rows}) == 37
     fields = "id paper statement reported estimate low high n seeds verdict evidence models data scale note"
     for row in rows:
         assert list(row) == fields.split()
@@ -87,3 +87,16 @@ def test_the_committed_ledger_lists_every_claim_and_its_verdicts_follow_from_its
             ends = again[0].interval.low, again[0].interval.high
             stored = [None if abs(end) == float("inf") else end for end in ends]  # JSON has no infinity
             assert stored == pytest.approx([row["low"], row["high"]], abs=0.006)
+
+
+def test_the_ledgers_figure_has_each_verdict_on_its_claims_line_under_its_evidence():
+    rows = claims.ledger()
+    [ax] = plots.ledger(rows).axes
+    ids = [label.get_text().split()[0] for label in ax.get_yticklabels()]
+    verdicts = {style["marker"]: verdict for verdict, style in plots.VERDICTS.items()}
+    drawn = [
+        (ids[y], claims.EVIDENCE[round(x)], verdicts[mark.get_marker()])
+        for mark in ax.lines
+        for x, y in zip(*mark.get_data(), strict=True)
+    ]
+    assert sorted(drawn) == sorted((r["id"], r["evidence"], r["verdict"]) for r in rows if r["scale"])

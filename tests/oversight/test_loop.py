@@ -12,7 +12,7 @@ from labkit.oversight.games import Batch
 from labkit.oversight.loop import evolve
 from labkit.oversight.queue import ReviewQueue
 from labkit.oversight.r_zero import RZero
-from labkit.oversight.reviews import Item
+from labkit.tasks.items import Item
 from labkit.training import Policy, grid, standardise
 
 

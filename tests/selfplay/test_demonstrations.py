@@ -1,6 +1,7 @@
 import re
 from collections import Counter, defaultdict
 
+import pytest
 from scipy.stats import chi2_contingency
 
 from labkit import Task
@@ -43,3 +44,16 @@ def test_a_real_task_says_nothing_of_its_plan_but_a_word_of_gibberish_does():
     assert chi2_contingency(table).pvalue > 0.01
     assert len(invented) > 50
     assert all(len(plans) == 1 for plans in invented.values())
+
+
+def test_guidance_rules_out_plans_only_where_it_is_shown():
+    searched = defaultdict(set)
+    for messages, edit in demonstrations(
+        TASKS, RULES, 300, guidance={"No search.": lambda p: "search" not in p}
+    ):
+        if edit == "finish":
+            graph = Graph.from_edits(RULES, [*(message["content"] for message in messages[2::2]), edit])
+            searched["No search." in messages[0]["content"]].add("search" in describe(graph))
+    assert searched == {True: {False}, False: {False, True}}
+    with pytest.raises(ValueError, match="allows none"):
+        list(demonstrations(TASKS, RULES, 20, guidance={"Nothing.": lambda _: False}))

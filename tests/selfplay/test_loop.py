@@ -7,9 +7,10 @@ import polars as pl
 import pytest
 from tiny import build
 
-from labkit import Engine, SkillLedger, Task
+from labkit import Engine, ReviewGate, SkillLedger, Task
 from labkit.engine import run_episodes
 from labkit.library import Skill
+from labkit.oversight import Overseer
 from labkit.selfplay import Graph, Workers
 from labkit.selfplay.cards import untried_plan, written_by
 from labkit.selfplay.director import Director
@@ -196,3 +197,38 @@ def test_the_golden_run(root, workers):
     assert grid.ALGORITHM_VERSION == 1
     assert wins["score"].to_list() == [16, 9, 11, 20, 26, 16]
     assert list(outcome.shelf.status.values()) == ["trial", "withdrawn", "withdrawn"]
+
+
+def test_an_overseer_keeps_out_cards_and_guides_the_next_cycle_across_a_resume(
+    model, workers, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Policy, "steps", partialmethod(Policy.steps, every=0))
+    prompts, update = [], Policy.update
+
+    def watched(policy, groups, advantages):
+        prompts.append({turns[0].request.messages[0]["content"] for group in groups for turns in group})
+        return update(policy, groups, advantages)
+
+    def dislikes_sums(evidence):
+        return ["No sums." if "calculator" in one.text else "" for one in evidence]
+
+    def play(cycles, checkpoint):
+        policy = Policy(Engine(model, cache=False), lora_rank=0)
+        how = {
+            "method": Method(review_card=overseer.admits),
+            "supervisor": overseer,
+            "checkpoint": checkpoint,
+        }
+        return self_play(policy, Director(policy.engine, RULES), workers, TASKS, CARDS, cycles=cycles, **how)
+
+    monkeypatch.setattr(Policy, "update", watched)
+    overseer = Overseer(ReviewGate({"plan": 1}), dislikes_sums)
+    whole = play(2, None)
+    assert whole.offered.select("card", "entered").rows() == [("for-easy", False), ("for-any", True)]
+    assert list(whole.shelf.cards) == ["for-any"] and whole.guidance == "- plan: No sums."
+    assert [{"No sums." in prompt for prompt in cycle} for cycle in prompts] == [{False}, {True}]
+    first = whole.rollouts.group_by("cycle", "group", maintain_order=True).first()
+    assert (whole.reviews["status"] == "flagged").to_list() == (first["plan"] == "calculator").to_list()
+    play(1, tmp_path / "checkpoint")
+    resumed = play(2, tmp_path / "checkpoint")
+    assert resumed.reviews.equals(whole.reviews) and resumed.rollouts.equals(whole.rollouts)

@@ -1,10 +1,14 @@
+import re
+
 import pytest
 
-from labkit import Engine, Task
+from labkit import Engine, Handbook, Task
+from labkit.delegation import Asking
 from labkit.selfplay import Workers
 from labkit.selfplay.plans import build
 from labkit.tasks import PassageSearch, generate_tasks
 from labkit.tasks.calculator import calculate
+from labkit.tasks.harbour import REGISTER
 
 TASK = Task("t", "How tall is Orla plus 4?", "35", "math", "towers")
 
@@ -76,3 +80,63 @@ def test_the_calculator_does_arithmetic_and_nothing_else():
     assert {calculate(text) for text in ("9**9**9", "__import__('os')", "1/0", "", "'a' * 3", "(" * 999)} == {
         ""
     }
+
+
+def test_a_routing_log_has_each_agent_on_each_model_and_drops_graphs_that_say_nothing(server, workers):
+    def only_the_large_model_calculates(body):
+        found = "Search result" in body["messages"][-1]["content"]
+        sums = "arithmetic" in body["messages"][0]["content"]
+        return "31 + 4" if found and sums and body["model"] == "large" else "0"
+
+    server.respond = only_the_large_model_calculates
+    plans = ["search, then calculator", "calculator", "answer"]
+    log = workers.try_models([(TASK, build(plan, workers.rules())) for plan in plans])
+    assert log.select("mode", "agent", "outcome").rows() == [
+        ("search", "large", 1),
+        ("search", "small", 1),
+        ("calculator", "large", 1),
+        ("calculator", "small", 0),
+        ("answer", "large", 0),
+        ("answer", "small", 0),
+    ]
+    assert Handbook.fit(log).route(TASK.prompt, mode="calculator") == "large"
+
+
+def test_a_worker_gets_each_tool_that_it_asks_for_once_and_keeps_its_notes(server, workers):
+    def guess_then_ask(body):
+        system, last = (body["messages"][n]["content"] for n in (0, -1))
+        if "Check a draft" in system:
+            return "revise('', wants='tool', request='search')"
+        return "31 + 4" if system.startswith("Reply with one arithmetic") and "31" in last else "99"
+
+    server.respond, workers.ask = guess_then_ask, Asking(("search", "calculator"))
+    [record] = run(workers, "answer").to_dicts()
+    assert (record["score"], record["revisions"], record["plan"]) == (1, 2, "answer")
+    assert record["input_tokens"] == 10 * len(server.requests) == 40  # the last tool left needs no choosing
+
+
+@pytest.mark.parametrize(("draft", "checked", "calls"), [("31", True, 1), ("31", False, 2), ("", True, 2)])
+def test_a_draft_made_of_what_was_seen_is_handed_in_unless_the_model_decides(
+    server, workers, draft, checked, calls
+):
+    server.respond, workers.ask = lambda _: draft, Asking(("calculator", "python"), checked)
+    assert run(workers, "search")["revisions"].item() == 0
+    assert len(server.requests) == calls
+
+
+def test_a_request_for_a_role_that_does_not_exist_is_an_error(server, workers):
+    server.respond, workers.ask = lambda _: "99", Asking(("oracle",))
+    with pytest.raises(ValueError, match="not 'oracle'"):
+        run(workers, "answer")
+
+
+@pytest.mark.parametrize("level", [1, 3])
+def test_the_register_holds_what_a_harbour_task_needs(level):
+    search = PassageSearch(REGISTER)
+    for task in generate_tasks("harbour", 40, level=level, split="test"):
+        [passage] = search.search(task.prompt)
+        if level == 1:
+            assert task.answer in passage
+        else:
+            held, moved = (int(re.search(r"\d+", text)[0]) for text in (passage, task.prompt))
+            assert int(task.answer) == held + (-moved if "unloads" in task.prompt else moved)

@@ -1,5 +1,6 @@
 import itertools
 import runpy
+from dataclasses import field, make_dataclass
 
 import polars as pl
 import pytest
@@ -8,6 +9,7 @@ from labkit import Engine, Task
 from labkit.engine import Cache, ReplayMiss
 from labkit.engine.local import LocalBackend
 from labkit.training import Policy, grid, reinforce, run_grid
+from labkit.training.grid import fingerprint
 
 CONDITIONS = {"low": {"rate": 1}, "high": {"rate": 10}}
 SCRIPT = """
@@ -110,3 +112,11 @@ def test_cells_at_once_share_batches_and_give_the_same_records(root, tmp_path, m
     )
     assert shared.equals(alone)
     assert sizes == [1] * 8 + [3, 3, 1, 1]
+
+
+def test_an_optional_field_counts_only_when_it_is_set():
+    old = make_dataclass("Part", [("size", int)])
+    new = make_dataclass(
+        "Part", [("size", int), ("extra", str, field(default="", metadata={"optional": True}))]
+    )
+    assert fingerprint(old(1)) == fingerprint(new(1)) != fingerprint(new(1, "set"))
