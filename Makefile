@@ -27,7 +27,7 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist worksteal
 
 test-full: lint
-	$(BIN)/pip install --quiet --editable ".[textworld]" playwright
+	$(BIN)/pip install --quiet --editable ".[ray,textworld]" playwright
 	$(BIN)/pytest
 
 .venv/installed: pyproject.toml

@@ -15,6 +15,9 @@ FORMAT_VERSION = 1
 EVIDENCE = ("public-logs", "pretrained", "nano", "simulation")
 MIN_TASKS = 20  # below this a bootstrap interval is too narrow to trust
 Row = dict[str, Any]
+SCHEMA: dict[str, Any] = dict.fromkeys(["id", "paper", "statement", "reported"], str)
+SCHEMA |= dict.fromkeys(["estimate", "low", "high"], float) | {"n": int, "seeds": int, "verdict": str}
+SCHEMA |= {"evidence": str, "models": list[str], "data": str, "scale": str, "note": str}
 
 
 @dataclass(frozen=True)

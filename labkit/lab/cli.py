@@ -1,12 +1,15 @@
 """The `labkit` command."""
 
 import json
+import logging
 import os
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,15 +17,18 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 _MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
+Scale = Annotated[str | None, typer.Option(help="smoke, cpu (the default) or gpu.")]
+Live = Annotated[bool, typer.Option("--live", help="Ignore the shipped recordings.")]
+ReplayOnly = Annotated[bool, typer.Option("--replay-only", help="Fail rather than run a model.")]
 
 
 # typer has no repeated option of two values, so `-p NAME VALUE` arrives among the arguments.
 @app.command(context_settings={"ignore_unknown_options": True})
 def run(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[NOTEBOOK]... [-p NAME VALUE]...")] = None,
-    scale: Annotated[str | None, typer.Option(help="smoke, cpu (the default) or gpu.")] = None,
-    live: Annotated[bool, typer.Option("--live", help="Ignore the shipped recordings.")] = False,
-    replay_only: Annotated[bool, typer.Option("--replay-only", help="Fail rather than run a model.")] = False,
+    scale: Scale = None,
+    live: Live = False,
+    replay_only: ReplayOnly = False,
     out: Annotated[
         Path | None, typer.Option(help="Folder for the results; a new one in runs/ by default.")
     ] = None,
@@ -35,10 +41,8 @@ def run(
     from labkit.lab.run import FORMAT_VERSION, describe_sources, new_folder
     from labkit.paths import SHIPPED, read_document
 
-    names, values = _split_arguments(arguments or [])
-    paths = notebooks.find(names)
-    if live and replay_only:
-        raise ValueError("Choose --live or --replay-only, not both.")
+    names, [values] = _split_arguments(arguments or [], "-p")
+    paths, flags = notebooks.find(names), _as_parameters(scale, live, replay_only)
     if refresh and (values or scale not in (None, "cpu")):
         raise ValueError("--refresh commits results, so it takes the cpu scale and default parameters.")
     if refresh and any(
@@ -46,13 +50,8 @@ def run(
     ):
         raise ValueError("--refresh works on the notebooks of a labkit checkout.")
     folder = Path(out or values.get("out") or new_folder()).expanduser()
-    flags = {
-        "scale": scale,
-        "mode": "live" if live else "replay-only" if replay_only else None,
-        "out": str(folder),
-    }
     failed = False
-    for path, own in notebooks.share_out(paths, values | {k: v for k, v in flags.items() if v}).items():
+    for path, own in notebooks.share_out(paths, values | flags | {"out": str(folder)}).items():
         print(f"Running {path.stem} ...", flush=True)
         started, results = time.monotonic(), folder / path.stem
         if problem := notebooks.execute(path, own, folder):
@@ -77,16 +76,56 @@ def run(
     raise typer.Exit(int(failed))
 
 
+@app.command(context_settings={"ignore_unknown_options": True})
+def sweep(
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="NOTEBOOK [-g NAME VALUES]... [-p NAME VALUE]...")
+    ],
+    out: Annotated[Path, typer.Option(help="Folder for the results. Name it again to resume.")],
+    seeds: Annotated[int | None, typer.Option(min=1, help="Run each setting with seeds 0, 1 and on.")] = None,
+    scale: Scale = None,
+    live: Live = False,
+    replay_only: ReplayOnly = False,
+    cpus: Annotated[int, typer.Option(help="For each job.")] = 1,
+    gpus: Annotated[int, typer.Option(help="For each job.")] = 0,
+    address: Annotated[str | None, typer.Option(help="Of a Ray cluster. Without it, jobs run here.")] = None,
+    working_dir: Annotated[Path | None, typer.Option(help="A folder to send to Ray's workers.")] = None,
+) -> None:
+    """Execute a notebook for each combination of values. -g varies a parameter, as in -g margin 2,5."""
+    from labkit.lab.sweep import log, sweep
+
+    names, (fixed, varied) = _split_arguments(arguments, "-p", "-g")
+    if len(names) != 1:
+        raise ValueError(f"A sweep runs one notebook, not {names}. Values are one word, as in -g margin 2,5.")
+    if seeds and "seed" in varied:
+        raise ValueError("Choose --seeds or -g seed, not both.")
+    grid = {name: _as_list(name, text) for name, text in varied.items()}
+    grid |= {"seed": range(seeds)} if seeds else {}
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
+    where: dict[str, Any] = {"cpus": cpus, "gpus": gpus, "address": address, "working_dir": working_dir}
+    frame = sweep(names[0], grid, out, fixed=fixed | _as_parameters(scale, live, replay_only), **where)
+    print(f"Results are in {out}")
+    for job, problem in (failed := frame.drop_nulls("problem")).select("job", "problem").rows():
+        print(f"{out / 'jobs' / job} failed. {problem}", file=sys.stderr)
+    raise typer.Exit(min(1, len(failed)))
+
+
 @app.command("claims")
 def show_claims(
     folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="A run folder.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every field, as JSON.")] = False,
+    figure: Annotated[Path | None, typer.Option(help="Also draw them, into this PNG file.")] = None,
 ) -> None:
     """List every claim with its verdict, from the committed ledger or from a run."""
     from labkit.lab import claims
 
     rows = claims.ledger([folder] if folder else [])
     print(json.dumps(rows, indent=1) if as_json else claims.format_table(rows))
+    if figure:
+        from labkit.lab import plots
+
+        plots.save(plots.ledger(rows), figure)
 
 
 @app.command()
@@ -142,19 +181,38 @@ def fetch(
     print("Everything asked for is on this machine.")
 
 
-def _split_arguments(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
-    names, values = [], {}
+def _as_parameters(scale: str | None, live: bool, replay_only: bool) -> dict[str, str]:
+    if live and replay_only:
+        raise ValueError("Choose --live or --replay-only, not both.")
+    flags = {"scale": scale, "mode": "live" if live else "replay-only" if replay_only else None}
+    return {name: value for name, value in flags.items() if value}
+
+
+def _as_list(name: str, text: str) -> Sequence[Any]:
+    import yaml
+
+    for written in (text, f"[{text}]"):
+        with suppress(yaml.YAMLError):
+            if isinstance(values := yaml.safe_load(written), list):
+                return values
+    raise ValueError(f"The values of {name!r} must be a YAML list, with or without its brackets.")
+
+
+def _split_arguments(arguments: list[str], *flags: str) -> tuple[list[str], list[dict[str, str]]]:
+    """The plain words, and for each flag its names and values."""
+    names: list[str] = []
+    values: dict[str, dict[str, str]] = {flag: {} for flag in flags}
     while arguments:
         word, *arguments = arguments
-        if word == "-p":
+        if word in flags:
             if len(arguments) < 2:
-                raise ValueError("-p takes a NAME and a VALUE.")
-            values[arguments[0]], arguments = arguments[1], arguments[2:]
+                raise ValueError(f"{word} takes a NAME and a VALUE.")
+            values[word][arguments[0]], arguments = arguments[1], arguments[2:]
         elif word.startswith("-"):
             raise ValueError(f"No such option: {word}")
         else:
             names.append(word)
-    return names, values
+    return names, list(values.values())
 
 
 def main() -> None:

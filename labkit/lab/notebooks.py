@@ -33,19 +33,22 @@ def find(wanted: Sequence[str]) -> list[Path]:
     return list(dict.fromkeys(paths)) or numbered
 
 
+def schema(path: Path) -> dict[str, str]:
+    """The type of each parameter that a notebook declares."""
+    cells = nbformat.read(path, as_version=4).cells
+    return parameters.declared(
+        "\n".join(c.source for c in cells if "parameters" in c.metadata.get("tags", []))
+    )
+
+
 def share_out(paths: Sequence[Path], values: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
     """Each notebook's own checked parameters. One that no notebook declares is an error."""
-    schemas = {}
-    for path in paths:
-        cells = nbformat.read(path, as_version=4).cells
-        schemas[path] = parameters.declared(
-            "\n".join(c.source for c in cells if "parameters" in c.metadata.get("tags", []))
-        )
-    known = {name: annotation for schema in schemas.values() for name, annotation in schema.items()}
+    schemas = {path: schema(path) for path in paths}
+    known = {name: annotation for own in schemas.values() for name, annotation in own.items()}
     parameters.check({name: value for name, value in values.items() if name not in known}, known)
     return {
-        path: parameters.check({k: v for k, v in values.items() if k in schema}, schema)
-        for path, schema in schemas.items()
+        path: parameters.check({k: v for k, v in values.items() if k in own}, own)
+        for path, own in schemas.items()
     }
 
 
@@ -82,6 +85,8 @@ def execute(path: Path, values: Mapping[str, Any], out: Path) -> str | None:
 
 def refresh(path: Path, folder: Path) -> None:
     """Replace a checkout's notebook, figures, ledger rows and recording by those of a finished run."""
+    from labkit.lab import claims, plots
+
     notebook = nbformat.read(folder / path.name, as_version=4)
     notebook.cells = [
         cell for cell in notebook.cells if "injected-parameters" not in cell.metadata.get("tags", [])
@@ -111,6 +116,7 @@ def refresh(path: Path, folder: Path) -> None:
     shutil.rmtree(models := root / "data" / "recordings" / path.stem, ignore_errors=True)
     if (folder / "recording").exists():
         shutil.copytree(folder / "recording", models)
+    plots.save(plots.ledger(claims.ledger()), root / "figures" / "ledger.png")
 
 
 def copy_lab(folder: Path) -> list[Path]:

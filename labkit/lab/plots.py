@@ -1,16 +1,28 @@
 """One look for every figure and table, and the few kinds of figure that the notebooks share."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any
 
 import polars as pl
 import seaborn as sns
 from matplotlib import pyplot as plt
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
+from labkit.lab.claims import EVIDENCE, Row
 from labkit.lab.stats import Interval
+from labkit.paths import StrPath, replacing
 
 PALETTE = sns.color_palette("colorblind")
+VERDICTS: dict[str, dict[str, Any]] = {
+    "supported": {"color": PALETTE[0], "marker": "o"},
+    "contradicted": {"color": PALETTE[3], "marker": "X"},
+    "inconclusive": {"color": PALETTE[7], "marker": "s"},
+}
 
 
 def use_theme() -> None:
@@ -24,6 +36,11 @@ def use_theme() -> None:
         tbl_hide_dataframe_shape=True,
         tbl_hide_column_data_types=True,
     )
+
+
+def save(figure: Figure, path: StrPath) -> None:
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format="png", dpi=110, metadata={"Software": None})
 
 
 def intervals(rows: Mapping[str, Interval], label: str, *, zero: bool = True, ax: Axes | None = None) -> Axes:
@@ -44,6 +61,37 @@ def curve(ax: Axes, points: Mapping[float, Interval], label: str, **style: objec
     ax.fill_between(
         xs, [y.low for y in ys], [y.high for y in ys], color=line.get_color(), alpha=0.12, linewidth=0
     )
+
+
+def verdict_legend(figure: Figure, title: str) -> None:
+    marks = [Line2D([], [], label=verdict, linestyle="", **style) for verdict, style in VERDICTS.items()]
+    figure.legend(handles=marks, loc="outside lower center", ncols=len(marks), title=title)
+
+
+def ledger(rows: Sequence[Row]) -> Figure:
+    """A line for each claim, with a mark for each of its verdicts under that verdict's kind of evidence."""
+    use_theme()
+    lines = {
+        row["id"]: f"{row['id']}  {textwrap.shorten(row['statement'], 116, placeholder='…')}" for row in rows
+    }
+    papers = list({row["id"]: row["paper"] for row in rows}.values())
+    figure = Figure(figsize=(11, 1.2 + 0.215 * len(lines)))
+    ax = figure.subplots()
+    for (y, claim), (x, evidence) in product(enumerate(lines), enumerate(EVIDENCE)):
+        own = [r for r in rows if (r["id"], r["evidence"]) == (claim, evidence) and r["verdict"] in VERDICTS]
+        for n, row in enumerate(own):
+            ax.plot(x + min(0.2, 0.9 / len(own)) * (n - (len(own) - 1) / 2), y, **VERDICTS[row["verdict"]])
+    for paper in list(dict.fromkeys(papers))[::2]:
+        first = papers.index(paper) - 0.5
+        ax.axhspan(first, first + papers.count(paper), color="0.94", zorder=0)
+    ax.set(xticks=range(len(EVIDENCE)), xticklabels=EVIDENCE, xlim=(-0.5, len(EVIDENCE) - 0.5))
+    ax.set(yticks=range(len(lines)), yticklabels=list(lines.values()), ylim=(len(lines) - 0.5, -0.5))
+    ax.tick_params(
+        labeltop=True, labelbottom=False, labelleft=False, labelright=True, length=0, labelsize=8.5
+    )
+    ax.grid(False, axis="x")
+    verdict_legend(figure, "One mark for each measurement")
+    return figure
 
 
 def log_x(ax: Axes, label: str, ticks: Sequence[float] = ()) -> None:

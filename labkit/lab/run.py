@@ -89,8 +89,7 @@ class Run:
 
     def figure(self, name: str) -> None:
         """Keep the current figure, and show it."""
-        with replacing(self.folder / "figures" / f"{name}.png") as scratch:
-            plt.savefig(scratch, format="png", dpi=110, metadata={"Software": None})
+        plots.save(plt.gcf(), self.folder / "figures" / f"{name}.png")
         plt.show()
 
     def claim(

@@ -1,0 +1,68 @@
+"""Run a notebook over a grid of parameters, here or on a Ray cluster, and gather what comes back."""
+
+import logging
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from labkit.lab import notebooks
+from labkit.lab.sweep import places
+from labkit.lab.sweep.gather import gather
+from labkit.lab.sweep.jobs import Job, problem_of, store
+from labkit.paths import StrPath
+
+log = logging.getLogger("labkit")
+MOST_JOBS = 10_000
+
+
+def sweep(
+    notebook: StrPath,
+    grid: Mapping[str, Sequence[Any]],
+    out: StrPath,
+    *,
+    fixed: Mapping[str, Any] | None = None,
+    cpus: int = 1,
+    gpus: int = 0,
+    address: str | None = None,
+    working_dir: StrPath | None = None,
+) -> pl.DataFrame:
+    """A row for each job and claim. A job that failed has one row, with its `problem`.
+
+    Jobs that have already finished in `out` are kept, and all others run. `cpus` and `gpus` are for each job.
+    """
+    if cpus < 1 or gpus < 0:
+        raise ValueError("A job needs at least one CPU, and 0 or more GPUs.")
+    if working_dir and not address:
+        raise ValueError("A working folder is sent to a cluster, so it needs an address.")
+    folder, jobs = Path(out).expanduser(), _plan(notebook, grid, fixed or {})
+    left = [job for job in jobs if problem_of(job, folder) != ""]
+    log.info("%d jobs, of which %d had finished.", len(jobs), len(jobs) - len(left))
+    (folder / "jobs").mkdir(parents=True, exist_ok=True)
+    ran = places.on_ray(left, cpus, gpus, address, working_dir) if address else places.here(left, cpus, gpus)
+    for count, (job, outcome) in enumerate(ran if left else (), 1):
+        shutil.rmtree(job.folder(folder), ignore_errors=True)
+        store(job, outcome, folder)
+        log.info("%d of %d: %s. %s", count, len(left), job.label(grid), outcome.problem or "Finished.")
+    return gather(jobs, list(grid), folder)
+
+
+def _plan(notebook: StrPath, grid: Mapping[str, Sequence[Any]], fixed: Mapping[str, Any]) -> list[Job]:
+    """Every job's parameters are checked before any job starts."""
+    path, *others = notebooks.find([str(notebook)])
+    if others:
+        raise ValueError(f"{notebook} names several notebooks. Give the path of one.")
+    if not grid or not all(isinstance(values, list | tuple | range) and values for values in grid.values()):
+        raise ValueError("A sweep needs a parameter to vary, and a list of values for each that it varies.")
+    if twice := sorted(grid.keys() & fixed.keys()):
+        raise ValueError(f"{twice[0]!r} is both varied and fixed.")
+    if "out" in {*grid, *fixed}:
+        raise ValueError("A sweep chooses each job's `out`. Name the sweep's own folder instead.")
+    if (count := math.prod(map(len, grid.values()))) > MOST_JOBS:
+        raise ValueError(f"A sweep has at most {MOST_JOBS:,} jobs, and this one has {count:,}.")
+    cells = ({**fixed, **dict(zip(grid, values, strict=True))} for values in product(*grid.values()))
+    return list({job.id: job for job in Job.each(path, cells)}.values())

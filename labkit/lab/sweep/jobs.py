@@ -1,0 +1,107 @@
+"""One execution of a notebook. It goes out as text and returns as an archive, so no folder is shared."""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import nbformat
+
+from labkit.engine.requests import digest
+from labkit.lab import notebooks, parameters
+from labkit.paths import creating, read_document, write_document
+
+FORMAT_VERSION = 1
+_EXECUTE = """
+import json, pathlib, sys
+from labkit.lab.notebooks import execute
+path, out, report = map(pathlib.Path, sys.argv[1:])
+report.write_text(execute(path, json.load(sys.stdin), out) or "", "utf-8")
+"""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    problem: str
+    archive: bytes = b""
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its `id` follows the notebook's code, the values, and the contents of any file that a value names."""
+
+    id: str
+    name: str
+    notebook: str
+    values: dict[str, Any]
+    has_out: bool
+
+    @classmethod
+    def each(cls, path: Path, cells: Iterable[Mapping[str, Any]]) -> Iterator[Self]:
+        notebook, schema, contents = nbformat.read(path, 4), notebooks.schema(path), cache(_contents)
+        code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        for cell in code:
+            cell.outputs, cell.execution_count = [], None
+        text, source = nbformat.writes(notebook), digest([cell.source for cell in code])
+        for given in cells:
+            values = parameters.check(dict(sorted(given.items())), schema)
+            files = [contents(value) for value in values.values() if isinstance(value, str)]
+            yield cls(digest(source, values, files)[:12], path.name, text, values, "out" in schema)
+
+    def folder(self, sweep: Path) -> Path:
+        return sweep / "jobs" / self.id
+
+    def label(self, names: Iterable[str]) -> str:
+        return ", ".join(f"{name} = {self.values[name]}" for name in names)
+
+    def run(self, cpus: int, devices: str | None) -> Outcome:
+        """In a process of its own. With `devices` of None, it sees the GPUs that its caller does."""
+        limits = dict.fromkeys(["OMP_NUM_THREADS", "POLARS_MAX_THREADS"], str(cpus))
+        limits |= {} if devices is None else {"CUDA_VISIBLE_DEVICES": devices}
+        with tempfile.TemporaryDirectory() as scratch:
+            path, out, report = (Path(scratch, name) for name in (self.name, "out", "report"))
+            path.write_text(self.notebook, "utf-8")
+            out.mkdir()
+            with (out / "log.txt").open("w") as log:
+                status = subprocess.run(
+                    [sys.executable, "-c", _EXECUTE, path, out, report],
+                    input=json.dumps(self.values | ({"out": str(out)} if self.has_out else {})).encode(),
+                    env=os.environ | limits,
+                    stdout=log,
+                    stderr=log,
+                ).returncode
+            problem = f"It stopped with status {status}." if status else report.read_text("utf-8")
+            return Outcome(problem, Path(shutil.make_archive(str(out), "zip", out)).read_bytes())
+
+
+def store(job: Job, outcome: Outcome, sweep: Path) -> None:
+    """The job's folder appears whole or not at all."""
+    with creating(job.folder(sweep)) as scratch:
+        if outcome.archive:
+            zipfile.ZipFile(io.BytesIO(outcome.archive)).extractall(scratch)
+        content = {"notebook": job.name, "parameters": job.values, "problem": outcome.problem}
+        write_document(scratch / "job.json", "job", FORMAT_VERSION, content)
+
+
+def problem_of(job: Job, sweep: Path) -> str | None:
+    """Empty if it finished, and None if it has not run."""
+    path = job.folder(sweep) / "job.json"
+    return read_document(path, "job", FORMAT_VERSION)["problem"] if path.exists() else None
+
+
+def _contents(value: str) -> str | None:
+    for name in map(os.path.expanduser, (value, value.rpartition(":")[0])):  # as in "file.py:name"
+        if os.path.isfile(name):
+            with open(name, "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return None

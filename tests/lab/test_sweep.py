@@ -1,0 +1,152 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import polars as pl
+import pytest
+import torch
+from nbformat.v4 import new_code_cell, new_notebook
+
+from labkit.lab.sweep import places, sweep
+from labkit.tasks import sandbox
+
+DECLARED = """
+scale: str = "cpu"
+seed: int = 0
+shift: float = 0
+extra: "str or dict" = None
+out: str = None
+"""
+# Files in the folder that SIGNS names let a test count the runs, hold one, and break one.
+MEASURE = """
+import os, pathlib, time
+import numpy as np, polars as pl
+from labkit.lab import stats
+from labkit.lab.claims import Contrast
+from labkit.lab.run import Run
+run, signs = Run("07_mine", globals(), {"cpu": {}}), pathlib.Path(os.environ["SIGNS"])
+(signs / f"ran {shift:g} {seed} {os.getpid()}").write_text(os.environ.get("NODE", ""))
+scores = np.random.default_rng(seed).normal(shift, size=30)
+given = pathlib.Path(extra).read_text() if isinstance(extra, str) else ""
+records = pl.DataFrame({"task": range(30), "seed": seed, "score": scores, "given": given})
+run.record("rollouts", records)
+run.claim("AN-1", Contrast("Drift", stats.mean(records)), evidence="simulation", models=[], data="test")
+assert not (signs / f"break {shift:g}").exists(), "unlucky"
+while (signs / f"hold {os.environ.get('NODE')}").exists():
+    time.sleep(0.1)
+run.finish()
+"""
+
+
+@pytest.fixture
+def notebook(tmp_path, monkeypatch):
+    monkeypatch.setenv("SIGNS", str(tmp_path))
+    cells = [new_code_cell(DECLARED, metadata={"tags": ["parameters"]}), new_code_cell(MEASURE)]
+    kernel = {"kernelspec": {"name": "python3", "language": "python", "display_name": "Python 3"}}
+    nbformat.write(new_notebook(cells=cells, metadata=kernel), path := tmp_path / "07_mine.ipynb")
+    return path
+
+
+def runs(folder):
+    return sorted(path.name.split()[1] for path in folder.glob("ran *"))
+
+
+def test_a_failed_job_stops_no_other_and_alone_runs_again(command, notebook, tmp_path):
+    line = ["labkit", "sweep", "7", "-g", "shift", "1e0, -0, 1", "--seeds", "1", "--out", "my [sweep]"]
+    out = tmp_path / "my [sweep]"
+    (tmp_path / "break 1").touch()
+    first = command(*line)
+    assert first.returncode == 1 and "AssertionError: unlucky" in first.stderr
+    frame = pl.read_parquet(out / "claims.parquet", glob=False)
+    assert frame.select("sweep_shift", "problem", "id").rows() == [
+        (1, "AssertionError: unlucky", None),
+        (0, None, "AN-1"),
+    ]
+    assert len(pl.read_parquet(out / "records" / "rollouts.parquet", glob=False)) == 30
+
+    (tmp_path / "break 1").unlink()
+    assert command(*line).returncode == 0
+    assert runs(tmp_path) == ["0", "1", "1"]
+    frame, records = (
+        pl.read_parquet(out / f"{n}.parquet", glob=False) for n in ("claims", "records/rollouts")
+    )
+    assert frame["verdict"].to_list() == ["supported", "inconclusive"]
+    means = records.group_by("job", maintain_order=True).agg(pl.mean("score"), pl.len())
+    assert means["len"].to_list() == [30, 30] and means["job"].equals(frame["job"])
+    assert means["score"].to_list() == pytest.approx(frame["estimate"].to_list(), abs=1e-4)
+    assert (out / "claims.png").stat().st_size
+
+
+def test_a_job_runs_again_when_a_file_that_it_names_has_changed(notebook, tmp_path):
+    for text in ("old", "old", "new"):
+        (tmp_path / "mine.txt").write_text(text)
+        sweep(notebook, {"seed": [0]}, tmp_path / "out", fixed={"extra": str(tmp_path / "mine.txt")})
+        assert set(pl.read_parquet(tmp_path / "out/records/rollouts.parquet")["given"]) == {text}
+    assert len(runs(tmp_path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("grid", "more", "message"),
+    [
+        ({}, {}, "needs a parameter to vary"),
+        ({"shift": "12"}, {}, "a list of values"),
+        ({"shift": [1, "big"]}, {}, "'shift' must be float"),
+        ({"shfit": [1]}, {}, "Did you mean 'shift'"),
+        ({"seed": [1]}, {"fixed": {"seed": 2}}, "both varied and fixed"),
+        ({"out": ["a"]}, {}, "chooses each job's `out`"),
+        ({"extra": [{"api_key": "k"}]}, {}, "Never pass api_key"),
+        ({"seed": range(10**9)}, {}, "at most 10,000 jobs"),
+        ({"seed": [1]}, {"gpus": 99}, "asks for 99 GPUs"),
+        ({"seed": [1]}, {"working_dir": "."}, "needs an address"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_any_job_runs(notebook, tmp_path, grid, more, message):
+    with pytest.raises(ValueError, match=message):
+        sweep(notebook, grid, tmp_path / "out", **more)
+    assert not runs(tmp_path)
+
+
+def test_jobs_that_run_at_once_get_different_gpus_of_those_that_are_visible(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,3,2,0")
+    assert places._share_gpus(2) == ["7,6", "3,2"]
+
+
+@pytest.mark.slow
+def test_a_cluster_that_loses_a_node_gives_the_frames_of_a_local_run(notebook, tmp_path):
+    pytest.importorskip("ray")
+    if not sandbox._bubblewrap():
+        pytest.skip("Ray listens on every interface, so this needs a private network")
+    (sent := tmp_path / "sent").mkdir()
+    (sent / "mine.txt").write_text("from the driver")
+    # With this file in its home, Ray does not ask cloud metadata addresses about its host.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    settings = {
+        "HOME": str(tmp_path),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    private = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--unshare-pid", "--proc", "/proc"]
+    script = [sys.executable, Path(__file__).with_name("two_nodes.py")]
+    line = ["sweep", notebook, "-g", "shift", "0,1", "--seeds", "3", "-p", "extra", "mine.txt", "--out"]
+    subprocess.run(
+        [*private, "--die-with-parent", *script, *line, "cluster", "--working-dir", sent],
+        cwd=tmp_path,
+        env=os.environ | settings,
+        check=True,
+        timeout=900,
+    )
+    assert sorted(path.read_text() for path in tmp_path.glob("ran *")) == ["head"] * 6 + ["worker"]
+    subprocess.run(
+        [Path(sys.executable).with_name("labkit"), *line, tmp_path / "local"], cwd=sent, check=True
+    )
+    for name, rows in (("claims", 6), ("records/rollouts", 180)):
+        cluster, local = (
+            pl.read_parquet(tmp_path / place / f"{name}.parquet") for place in ("cluster", "local")
+        )
+        assert len(cluster) == rows and cluster.drop("job").equals(local.drop("job"))
+    [job, *_] = (tmp_path / "cluster").glob("jobs/*/07_mine/run.json")
+    assert not Path(json.loads(job.read_text())["settings"]["out"]).exists()
