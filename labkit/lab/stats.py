@@ -1,7 +1,7 @@
 """Paired comparisons with 95% intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
@@ -33,6 +33,12 @@ class Interval:
         return "{:{spec}} [{:{spec}}, {:{spec}}]".format(
             self.estimate, self.low, self.high, spec=spec or ".3g"
         )
+
+
+def stack(frames: Mapping[str, pl.DataFrame], column: str) -> pl.DataFrame:
+    """One frame of them all, with each one's name in `column`. Their other columns may differ."""
+    named = [frame.with_columns(pl.lit(name).alias(column)) for name, frame in frames.items() if frame.width]
+    return pl.concat(named, how="diagonal_relaxed")
 
 
 def mean(records: pl.DataFrame, value: str | pl.Expr = "score") -> Interval:

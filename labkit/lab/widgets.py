@@ -4,12 +4,14 @@ They avoid `interact` and `Output`, which wait on the front end: a view is drawn
 """
 
 import html
+import inspect
 import io
 from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
 import polars as pl
+from IPython.display import Markdown
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
@@ -53,6 +55,11 @@ def transcripts(records: pl.DataFrame) -> ipywidgets.VBox:
     return explore(
         view, status=ipywidgets.Dropdown(options=["all", *records["status"].unique().sort()]), rollout=slider
     )
+
+
+def source(*functions: Callable[..., Any]) -> Markdown:
+    """The code that really runs, so that a notebook keeps no second copy of it."""
+    return Markdown("```python\n" + "\n\n".join(map(inspect.getsource, functions)) + "```")
 
 
 def _render(part: object) -> ipywidgets.Widget:

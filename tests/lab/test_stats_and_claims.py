@@ -100,3 +100,12 @@ def test_the_ledgers_figure_has_each_verdict_on_its_claims_line_under_its_eviden
         for x, y in zip(*mark.get_data(), strict=True)
     ]
     assert sorted(drawn) == sorted((r["id"], r["evidence"], r["verdict"]) for r in rows if r["scale"])
+
+
+def test_stacked_frames_keep_their_names_and_columns_and_a_frame_of_nothing_adds_no_row():
+    frames = {
+        "a": pl.DataFrame({"x": [1]}),
+        "none": pl.DataFrame(),
+        "b": pl.DataFrame({"x": [0.5], "y": "t"}),
+    }
+    assert stats.stack(frames, "part").rows() == [(1, "a", None), (0.5, "b", "t")]

@@ -1,0 +1,51 @@
+"""Each notebook as a student meets it: in JupyterLab, with every widget worked."""
+
+import nbformat
+import pytest
+from browser import running
+from test_notebooks import each_notebook
+
+MARKUP = """
+import polars as pl
+from labkit.lab import widgets
+
+said = pl.DataFrame({"status": "right", "reply": ["first", "<img class='injected' src=x>"]})
+display(said, widgets.transcripts(said))
+print("The", "end.")
+"""
+
+
+@pytest.mark.slow
+@each_notebook
+def test_every_widget_follows_its_control_and_markup_stays_text(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = []
+            cell.source = cell.source.replace("mode: str = None", "mode: str = 'replay-only'")
+    notebook.cells.append(nbformat.v4.new_code_cell(MARKUP))
+    nbformat.write(notebook, tmp_path / path.name)
+    with running(tmp_path / path.name) as page:
+        outputs = page.locator(".jp-OutputArea-output")
+        failed = outputs.filter(has_text="Traceback (most recent call last)")
+        outputs.get_by_text("The end.").or_(failed).wait_for(timeout=900_000)
+        assert failed.all_inner_texts() == []
+        moved = 0
+        for number, box in enumerate(outputs.locator("> .widget-vbox").all()):
+            view, slider = box.locator("> .widget-vbox"), box.get_by_role("slider")
+            # The review queue has a test of its own, and a typed request would run a model.
+            if not view.count() or (box.get_by_role("textbox").count() and not slider.count()):
+                continue
+            before = view.inner_html()
+            if slider.count():
+                slider.first.press("ArrowRight")
+            else:
+                box.get_by_role("combobox").first.select_option(index=1)
+            page.wait_for_function(
+                "([view, old]) => view.innerHTML != old", arg=[view.element_handle(), before]
+            )
+            box.screenshot(path=tmp_path / f"widget_{number}.png")
+            moved += 1
+        assert moved > 1  # the last is this test's own
+        assert outputs.get_by_text("<img class='injected' src=x>").count() == 2
+        assert not page.locator(".injected, .progress-bar-danger").count()
