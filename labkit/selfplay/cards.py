@@ -20,7 +20,7 @@ Writer = Callable[[Task, Sequence[str], random.Random], Skill | None]
 
 def advising(plan: str, need: str) -> Skill:
     """A card in the form that a warm start teaches. It is found by the words of its `need`."""
-    return _named(f"For {need.rstrip('.')}.", f"Use {plan}.")
+    return _named(f"For {need[:1].lower()}{need[1:].rstrip('.?')}.", f"Use {plan}.")
 
 
 def card_for(task: Task, plan: str, rng: random.Random) -> Skill:
