@@ -1,5 +1,6 @@
 """One look for every figure and table, and the few kinds of figure that the notebooks share."""
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -48,6 +49,8 @@ def intervals(rows: Mapping[str, Interval], label: str, *, zero: bool = True, ax
     ax = ax or plt.subplots(figsize=(7.5, 1.1 + 0.33 * len(rows)))[1]
     ax.hlines(range(len(rows)), [row.low for row in rows.values()], [row.high for row in rows.values()])
     ax.plot([row.estimate for row in rows.values()], range(len(rows)), "o")
+    for y in (y for y, row in enumerate(rows.values()) if math.isnan(row.estimate)):
+        ax.text(0.5, y, "no value", color="0.4", ha="center", va="center", transform=ax.get_yaxis_transform())
     if zero:
         ax.axvline(0, color="0.3", linewidth=1)
     ax.set(yticks=range(len(rows)), yticklabels=list(rows), xlabel=label, ylim=(len(rows) - 0.5, -0.5))

@@ -30,6 +30,8 @@ class Interval:
     __rmul__ = __mul__
 
     def __format__(self, spec: str) -> str:
+        if math.isnan(self.estimate):
+            return "no value"
         return "{:{spec}} [{:{spec}}, {:{spec}}]".format(
             self.estimate, self.low, self.high, spec=spec or ".3g"
         )
