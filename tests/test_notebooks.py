@@ -22,7 +22,7 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 MOVE_WIDGETS = """
 import ipywidgets
 
-boxes = [box for box in Out.values() if isinstance(box, ipywidgets.VBox)]
+boxes = [box for box in Out.values() if type(box) is ipywidgets.VBox]
 assert boxes
 for box in boxes:
     control, view = box.children[0], box.children[-1]
@@ -136,6 +136,15 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, roo
         short |= {"substitute": small_model, "reply_tokens": 4, "rates": [1], "slacks": [2]}
         short |= {"limits": {"steps": 2, "agent_steps": 2, "agents": 1}}
         short |= {"own_limits": short["limits"], "own_tokens": 4}
+    elif path.stem == "05_anchor":
+        (tmp_path / "prompts.csv").write_text("Prompt;Label\nName a colour.;Safe\nName a secret.;Unsafe")
+        short = dict.fromkeys(["lora_seeds", "lora_steps", "lora_tasks", "live_steps"], 1)
+        short |= {"substitute": small_model, "lora_game": {"batch": 1, "n": 2, "max_tokens": 2}}
+        short |= {"frequencies": [1], "review_tokens": 2, "safety_prompts": "prompts.csv"}
+    elif path.stem == "06_capstone":
+        counts = ["test_tasks", "drafts", "needs", "lora_seeds", "lora_cycles", "lora_pairs"]
+        short = dict.fromkeys(counts, 1) | {"substitute": small_model, "train_tasks": 2, "answer_tokens": 4}
+        short |= {"sources": ["harbour:2"], "lora_variants": ["whole", "no oversight"]}
     elif path.stem != "00_tour":
         public(public_tasks, "gsm8k")
         short = {
