@@ -75,6 +75,7 @@ def _draw(measured: pl.DataFrame, labels: dict[str, str]) -> Figure:
                 y, style = places[label] + number / (len(same) + 1) - 0.5, plots.VERDICTS[row["verdict"]]
                 ax.plot([row["low"], row["high"]], [y, y], color=style["color"])
                 ax.plot(row["estimate"], y, **style)
+        ax.locator_params("x", nbins=5)
         first = part.row(0, named=True)
         ax.set(
             title="{id}: {evidence}, {data:.30}".format(**first), xlabel=textwrap.fill(first["contrast"], 48)
