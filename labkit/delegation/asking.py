@@ -24,10 +24,11 @@ class Asking:
         self, engine: Engine, seen: str, draft: str, had: Sequence[str]
     ) -> Episode[tuple[str, list[Reply]]]:
         """The tool that it asks for, or "" for none, and the replies that this took."""
-        finish = [Action("finish")]
         asks = [Action("revise", wants="tool", request=tool) for tool in self.tools if tool not in had]
-        grounded = bool(_words(draft)) and _words(draft) <= _words(seen)
-        actions = finish + asks if not self.checked else finish if grounded else asks or finish
+        drafted = _words(draft)
+        if not asks or (self.checked and drafted and drafted <= _words(seen)):
+            return "", []
+        actions = asks if self.checked else [Action("finish"), *asks]
         if len(actions) == 1:
             return actions[0].request, []
         reports = {str(Report("", action, Evidence())): action.request for action in actions}

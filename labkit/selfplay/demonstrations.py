@@ -30,6 +30,8 @@ def demonstrations(
     are in invented languages, each with a plan of its own: that makes a new model read the task.
     Half of the others get one of the texts in `guidance`, and only plans that its function allows.
     """
+    if not all(any(map(allows, small_plans(rules))) for allows in (guidance or {}).values()):
+        raise ValueError("The guidance allows none of the plans that the rules do.")
     rng = random.Random(seed)
     languages = [
         (["".join(rng.choices(ascii_lowercase, k=3)) for _ in range(8)], random_plan(rules, rng))
@@ -51,9 +53,9 @@ def demonstrations(
 
 
 def _allowed_plan(allows: Callable[[str], bool], rules: Rules, rng: random.Random) -> str:
-    if not any(map(allows, small_plans(rules))):
-        raise ValueError("The guidance allows none of the plans that the rules do.")
-    return next(filter(allows, iter(lambda: random_plan(rules, rng), None)))
+    while not allows(plan := random_plan(rules, rng)):
+        pass
+    return plan
 
 
 def _card(task: Task, plan: str, descriptions: Sequence[str], rng: random.Random) -> Skill:
