@@ -65,7 +65,7 @@ def load_checkpoint(
         weights.changed()
         moments = {index: tensors for index, tensors in enumerate(own) if tensors}
         optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-    state.clear()
+    # A key that the file lacks keeps its starting value, so a loop can gain one and still resume.
     state.update(json.loads(stored[""]["state"].numpy().tobytes()))
     return int(header["steps_done"])
 

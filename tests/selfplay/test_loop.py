@@ -1,10 +1,14 @@
 import itertools
+import json
 import random
 from collections import Counter
 from functools import partialmethod
 
 import polars as pl
 import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load, save_file
 from tiny import build
 
 from labkit import Engine, ReviewGate, SkillLedger, Task
@@ -129,6 +133,25 @@ def test_the_loop_learns_distils_and_resumes_to_the_same_end(model, workers, tmp
     assert resumed.probes.equals(whole.probes)
     assert whole.probes.filter(event="zero-skill", task="easy")["cycle"].to_list() == [0, 10, 20, 24]
     assert play(None, 99, probed=False).rollouts.equals(whole.rollouts)
+
+
+def test_a_checkpoint_that_has_no_record_of_reviews_resumes(model, workers, tmp_path):
+    def play(cycles, checkpoint):
+        policy = Policy(Engine(model, cache=False), lora_rank=0)
+        director = Director(policy.engine, RULES)
+        return self_play(
+            policy, director, workers, TASKS, CARDS, cycles=cycles, pairs=2, checkpoint=checkpoint
+        )
+
+    play(1, path := tmp_path / "checkpoint")
+    with safe_open(path, "pt") as file:
+        header = file.metadata()
+    tensors = load(path.read_bytes())
+    state = json.loads(tensors["state/"].numpy().tobytes())
+    del state["offered"], state["supervisor"], state["guidance"]
+    tensors["state/"] = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+    save_file(tensors, path, header)
+    assert play(2, path).rollouts.equals(play(2, None).rollouts)
 
 
 def test_probes_tell_a_withdrawal_from_an_arrival_and_take_only_the_tasks_it_touches(server, workers):
