@@ -33,12 +33,14 @@ def test_every_widget_follows_its_control_and_markup_stays_text(path, tmp_path):
         moved = 0
         for number, box in enumerate(outputs.locator("> .widget-vbox").all()):
             view, slider = box.locator("> .widget-vbox"), box.get_by_role("slider")
-            # The review queue has a test of its own, and a typed request would run a model.
-            if not view.count() or (box.get_by_role("textbox").count() and not slider.count()):
+            if not view.count():  # the review queue, which has a test of its own
                 continue
             before = view.inner_html()
             if slider.count():
                 slider.first.press("ArrowRight")
+            elif box.get_by_role("textbox").count():  # there is no recording for it, and the widget says so
+                box.get_by_role("textbox").fill("Sort by date")
+                box.get_by_role("textbox").press("Enter")
             else:
                 box.get_by_role("combobox").first.select_option(index=1)
             page.wait_for_function(

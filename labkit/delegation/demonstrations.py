@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from itertools import cycle
+from typing import NamedTuple
 
 from labkit.delegation.expert import Expert
 from labkit.delegation.faults import Withhold
@@ -14,6 +15,14 @@ from labkit.delegation.trace import ORCHESTRATOR, Trace
 from labkit.engine import Message
 
 Pair = tuple[list[Message], str]
+
+
+class HintedDecision(NamedTuple):
+    """A prompt that ends in a hint, the expert's reply to it, and any tools that the hint names."""
+
+    prompt: list[Message]
+    reply: str
+    tools: list[str]
 
 
 def demonstrate(
@@ -47,13 +56,23 @@ def demonstrate_hindsight(
     explained: bool = False,
 ) -> list[Pair]:
     """What OPOD asks of its frozen model: to find a request's cause, write a hint, and follow one."""
-    method = METHODS["proactive"]
-    return [
-        pair
-        for scenario in scenarios
-        for request in requests(_episode(scenario, method, limits, withheld, explained))
-        for pair in _look_back(request, Expert(scenario, method))
-    ]
+    pairs = []
+    for request, hint, decision in _look_back(scenarios, limits, withheld, explained):
+        if len(request.earlier) > 1:
+            pairs.append((request.whose_fault(), str(hint.cause + 1)))
+        pairs += [(request.what_to_know(hint.cause), hint.text), (decision.prompt, decision.reply)]
+    return pairs
+
+
+def hinted_decisions(
+    scenarios: Sequence[Scenario],
+    *,
+    limits: Limits | None = None,
+    withheld: float = 0.5,
+    explained: bool = False,
+) -> list[HintedDecision]:
+    """Of those demonstrations, the ones that follow a hint."""
+    return [decision for _, _, decision in _look_back(scenarios, limits, withheld, explained)]
 
 
 def _episode(
@@ -69,17 +88,20 @@ def _episode(
     return orchestrate(scenario.world(), expert, method, limits=limits, explained=explained, tamper=tamper)
 
 
-def _look_back(request: Request, expert: Expert) -> Iterator[Pair]:
-    """The cause is the last decision that set the sub-agent's task or tools."""
-    cause = max(
-        number
-        for number, turn in enumerate(request.earlier)
-        if isinstance(made := turn.meant, Decision) and (made.instruction or made.tools)
-    )
-    action = request.report.action
-    text = f"It will need {'the tools ' * (action.wants == 'tool')}{action.request}."
-    hinted = Hint(cause, request.earlier[cause], text).prompt
-    if len(request.earlier) > 1:
-        yield request.whose_fault(), str(cause + 1)
-    yield request.what_to_know(cause), text
-    yield hinted, expert(hinted)
+def _look_back(
+    scenarios: Sequence[Scenario], limits: Limits | None, withheld: float, explained: bool
+) -> Iterator[tuple[Request, Hint, HintedDecision]]:
+    """A request's cause is the last decision that set the sub-agent's task or tools."""
+    method = METHODS["proactive"]
+    for scenario in scenarios:
+        for request in requests(_episode(scenario, method, limits, withheld, explained)):
+            cause = max(
+                number
+                for number, turn in enumerate(request.earlier)
+                if isinstance(made := turn.meant, Decision) and (made.instruction or made.tools)
+            )
+            action = request.report.action
+            tools = action.request.split(", ") if action.wants == "tool" else []
+            text = f"It will need {'the tools ' * bool(tools)}{action.request}."
+            hint = Hint(cause, request.earlier[cause], text)
+            yield request, hint, HintedDecision(hint.prompt, Expert(scenario, method)(hint.prompt), tools)

@@ -52,11 +52,18 @@ def mean(records: pl.DataFrame, value: str | pl.Expr = "score") -> Interval:
     return _bootstrap(_cells(records, value))
 
 
-def paired(treated: pl.DataFrame, control: pl.DataFrame, value: str | pl.Expr = "score") -> Interval:
-    """The mean of treated less control, on the tasks and seeds that both have a value for."""
+def paired(
+    treated: pl.DataFrame, control: pl.DataFrame, value: str | pl.Expr = "score", *, required: bool = True
+) -> Interval:
+    """The mean of treated less control, on the tasks and seeds that both have a value for.
+
+    If there are none, that is an error, or an interval of NaNs where a value is not `required`.
+    """
     a, b = _cells(treated, value), _cells(control, value)
     keys = ["task", "seed"] if "seed" in treated.columns and "seed" in control.columns else ["task"]
     both = a.join(b, on=keys, suffix="_control")
+    if both.is_empty() and not required:
+        return Interval(math.nan, math.nan, math.nan, 0)
     seed = "seed_control" if keys == ["task"] and "seed" in control.columns else "seed"
     return _bootstrap(both.select("task", seed=seed, value=pl.col("value") - pl.col("value_control")))
 

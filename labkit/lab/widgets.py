@@ -20,11 +20,15 @@ def explore(view: Callable[..., Any], **controls: ipywidgets.Widget) -> ipywidge
     """Show `view(**values)`, again whenever a control moves. It returns text, frames or figures."""
     shown = ipywidgets.VBox()
 
-    def draw(_: object = None) -> None:
+    def draw(change: object = None) -> None:
         try:
             result = view(**{name: control.value for name, control in controls.items()})
-        except ValueError as error:  # a callback's exception would vanish into the log
+        except ValueError as error:
             result = str(error)
+        except Exception as error:
+            if change is None:  # the cell itself is running, and should fail
+                raise
+            result = f"{type(error).__name__}: {error}"  # a callback's exception would vanish into the log
         old, shown.children = (
             shown.children,
             [_render(part) for part in (result if isinstance(result, tuple) else [result])],

@@ -6,7 +6,7 @@ from tiny import build
 
 from labkit import Engine
 from labkit.delegation import METHODS, Limits, draw_scenarios, orchestrate, play
-from labkit.delegation.demonstrations import demonstrate, demonstrate_hindsight
+from labkit.delegation.demonstrations import demonstrate, demonstrate_hindsight, hinted_decisions
 from labkit.delegation.expert import Expert
 from labkit.delegation.faults import Withhold
 from labkit.delegation.hindsight import Hint, hindsight, requests
@@ -51,12 +51,12 @@ def test_hindsight_demonstrations_name_the_decision_that_lacked_the_tool_and_the
         blamed, request = question.splitlines()[int(number) - 1], question.rpartition("request=")[2]
         assert "delegate" in blamed or "revise(tools" in blamed or "revise('" in blamed
         assert any(f"'{name}'" not in blamed for name in request.split("'")[1].split(", "))
-    hinted = [
-        (prompt[-1]["content"], reply) for prompt, reply in pairs if "need the tools" in prompt[-1]["content"]
-    ]
-    assert len(hinted) > 20
-    for question, reply in hinted:
-        assert all(f"'{name}'" in reply for name in question.rpartition("tools ")[2].strip(".").split(", "))
+    hinted = hinted_decisions(drawn, withheld=1)
+    assert [one[:2] for one in hinted] == [pair for pair in pairs if "\nHint: " in pair[0][-1]["content"]]
+    assert sum(bool(one.tools) for one in hinted) > 20
+    for prompt, reply, tools in hinted:
+        assert prompt[-1]["content"].endswith(f"the tools {', '.join(tools)}.") == bool(tools)
+        assert all(f"'{name}'" in reply for name in tools)
 
 
 @pytest.fixture

@@ -22,6 +22,14 @@ def test_a_paired_interval_agrees_with_students():
     assert (ours.low, ours.high) == pytest.approx(peer.ttest_rel(a, b).confidence_interval(), abs=0.002)
 
 
+def test_sides_with_no_value_in_common_are_an_error_unless_none_is_required():
+    one, other = records([1.0, None]), records([None, 0.0])
+    with pytest.raises(ValueError, match="share no task"):
+        stats.paired(one, other)
+    assert f"{stats.paired(one, other, required=False)}" == "no value"
+    assert stats.paired(one, one, required=False) == stats.paired(one, one)
+
+
 def test_repeats_of_a_task_are_no_new_evidence_and_errors_are_left_out():
     once = records([0.0, 1.0, 1.0, None] * 10)
     assert stats.mean(pl.concat([once] * 5)) == stats.mean(once)

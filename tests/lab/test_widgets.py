@@ -1,7 +1,9 @@
 import ipywidgets
 import polars as pl
+import pytest
 from matplotlib import pyplot as plt
 
+from labkit.engine.cache import ReplayMiss
 from labkit.lab import widgets
 
 
@@ -22,3 +24,16 @@ def test_a_figure_is_redrawn_and_closed():
     slider.value = 2
     assert shown.children[0].value != before
     assert plt.get_fignums() == []
+
+
+def test_a_view_that_fails_says_why_in_its_widget_but_stops_a_headless_run():
+    def view(x):
+        if x:
+            raise ReplayMiss("no recording")
+        return "fine"
+
+    slider, shown = widgets.explore(view, x=ipywidgets.IntSlider(0)).children
+    slider.value = 1
+    assert "ReplayMiss: no recording" in shown.children[0].value
+    with pytest.raises(ReplayMiss):
+        widgets.explore(view, x=ipywidgets.IntSlider(1))
