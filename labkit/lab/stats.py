@@ -47,7 +47,8 @@ def mean(records: pl.DataFrame, value: str | pl.Expr = "score") -> Interval:
     """The mean over tasks, with a percentile bootstrap that resamples tasks, and seeds if there is a `seed`.
 
     Samples of one task and seed are averaged first, so they do not pass for independent evidence. Seeds
-    may cover different tasks.
+    may cover different tasks. Resampling a few seeds understates how they differ, so the interval is
+    widened, where need be, to hold Student's interval over the seeds.
     """
     return _bootstrap(_cells(records, value))
 
@@ -103,6 +104,9 @@ def _bootstrap(cells: pl.DataFrame) -> Interval:
     on_tasks_rt, on_seeds_rs = _resamples(tasks, seeds)
     total_r, weight_r = ((on_tasks_rt @ cells_ts * on_seeds_rs).sum(1) for cells_ts in (value_ts, seen_ts))
     low, high = np.quantile(total_r[weight_r > 0] / weight_r[weight_r > 0], [0.025, 0.975])
+    if seeds > 1:  # each seed's pull on the estimate is its own mean's distance from it, if all weigh alike
+        pulls = over_seeds((value_ts - estimate * seen_ts).sum(0) / seen_ts.sum(0).mean())
+        low, high = min(low, estimate + pulls.low), max(high, estimate + pulls.high)
     return Interval(estimate, float(low), float(high), tasks, seeds)
 
 

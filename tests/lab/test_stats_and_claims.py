@@ -36,13 +36,20 @@ def test_repeats_of_a_task_are_no_new_evidence_and_errors_are_left_out():
     assert (stats.mean(once).n, stats.mean(once).estimate) == (30, pytest.approx(2 / 3))
 
 
-def test_the_interval_covers_the_truth_when_tasks_and_seeds_both_vary():
+def test_where_only_the_seeds_differ_the_interval_is_students():
+    means = [22.5, -2.5, 0, 5.4, 0.8]
+    ours = stats.mean(pl.concat(records([float(mean)] * 30, seed=seed) for seed, mean in enumerate(means)))
+    assert (ours.low, ours.high) == pytest.approx(peer.ttest_1samp(means, 0).confidence_interval())
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 10])
+def test_the_interval_covers_the_truth_when_tasks_and_seeds_both_vary(seeds):
     rng, covered = np.random.default_rng(0), 0
-    for _ in range(100):
-        values = rng.normal(size=40) + 0.5 * rng.normal(size=(10, 1)) + rng.normal(size=(10, 40))
+    for _ in range(200):
+        values = rng.normal(size=40) + 0.5 * rng.normal(size=(seeds, 1)) + rng.normal(size=(seeds, 40))
         interval = stats.mean(pl.concat(records(row, seed=seed) for seed, row in enumerate(values)))
         covered += interval.low < 0 < interval.high
-    assert 88 <= covered <= 99
+    assert 182 <= covered < 200
 
 
 def test_an_interval_over_seeds_is_students():
