@@ -13,6 +13,7 @@ from labkit.paths import DATA, StrPath, read_document, write_document
 
 FORMAT_VERSION = 1
 EVIDENCE = ("public-logs", "pretrained", "nano", "simulation")
+SWEEP_FILE = "sweep.json"
 MIN_TASKS = 20  # below this a bootstrap interval is too narrow to trust
 Row = dict[str, Any]
 SCHEMA: dict[str, Any] = dict.fromkeys(["id", "paper", "statement", "reported"], str)
@@ -60,15 +61,16 @@ def statements() -> dict[str, Row]:
 
 def make_row(claim: str, contrasts: Sequence[Contrast] = (), **details: Any) -> Row:
     """The first contrast gives the row's numbers."""
-    if claim not in statements():
-        raise ValueError(f"There is no claim {claim!r} in data/claims.tsv.")
+    if claim not in statements() and not details.get("statement"):
+        raise ValueError(f"The lab lists no claim {claim!r}. For one of your own, give its statement.")
+    stated = statements().get(claim, {"id": claim, "paper": "", "statement": "", "reported": ""})
     numbers = dict.fromkeys(("estimate", "low", "high", "n", "seeds"))
     if contrasts:
         numbers = {
             name: round(v, 4) if math.isfinite(v) else None for name, v in vars(contrasts[0].interval).items()
         }
     blank: Row = {"evidence": None, "models": [], "data": None, "scale": None, "note": ""}
-    return statements()[claim] | numbers | {"verdict": verdict(contrasts)} | blank | details
+    return stated | numbers | {"verdict": verdict(contrasts)} | blank | details
 
 
 def write_rows(path: StrPath, rows: list[Row]) -> None:
@@ -84,13 +86,18 @@ def ledger(folders: Sequence[StrPath] = ()) -> list[Row]:
     files = sorted((DATA / "ledger").glob("*.json"))
     if folders:
         found = [file for folder in folders for file in Path(folder).expanduser().rglob("claims.json")]
+        if sweeps := [file for folder in folders for file in Path(folder).expanduser().rglob(SWEEP_FILE)]:
+            raise ValueError(
+                f"{sweeps[0].parent} is a sweep, with claims for each job. "
+                "They are in its claims.parquet; or name one folder in its jobs/."
+            )
         if not found:
             raise ValueError(f"There is no labkit run in {', '.join(map(str, folders))}.")
         files = sorted({f.parent.name: f for f in sorted(found, key=lambda f: f.stat().st_mtime)}.values())
     measured = [row for file in files for row in read_rows(file)]
     return [
         row
-        for claim in statements()
+        for claim in dict.fromkeys([*statements(), *(row["id"] for row in measured)])
         for row in [r for r in measured if r["id"] == claim] or [make_row(claim)]
     ]
 
@@ -98,10 +105,9 @@ def ledger(folders: Sequence[StrPath] = ()) -> list[Row]:
 def format_table(rows: Sequence[Row]) -> str:
     lines = [("claim", "verdict", "estimate [95% interval]", "evidence", "what was measured")]
     for row in rows:
-        shown = [
-            "unbounded" if row[name] is None else f"{row[name]:+.2f}" for name in ("estimate", "low", "high")
-        ]
-        numbers = "" if row["estimate"] is None else "{} [{}, {}]".format(*shown)
+        ends = ["unbounded" if row[end] is None else f"{row[end]:+.2f}" for end in ("low", "high")]
+        interval = "no interval" if row["low"] is row["high"] is None else ", ".join(ends)
+        numbers = "" if row["estimate"] is None else f"{row['estimate']:+.2f} [{interval}]"
         about = row["note"].partition(": ")[0].partition(". ")[0] or row["statement"]
         lines.append((row["id"], row["verdict"], numbers, row["evidence"] or "", about))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

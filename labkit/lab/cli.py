@@ -3,11 +3,12 @@
 import json
 import logging
 import os
+import shlex
+import signal
 import sys
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,19 @@ _MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M",
 Scale = Annotated[str | None, typer.Option(help="smoke, cpu (the default) or gpu.")]
 Live = Annotated[bool, typer.Option("--live", help="Ignore the shipped recordings.")]
 ReplayOnly = Annotated[bool, typer.Option("--replay-only", help="Fail rather than run a model.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("labkit"))
+        raise typer.Exit
+
+
+@app.callback()
+def lab(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print it and exit.")] = False,
+) -> None:
+    """A notebook lab for five papers on agent orchestration."""
 
 
 # typer has no repeated option of two values, so `-p NAME VALUE` arrives among the arguments.
@@ -92,6 +106,8 @@ def sweep(
     working_dir: Annotated[Path | None, typer.Option(help="A folder to send to Ray's workers.")] = None,
 ) -> None:
     """Execute a notebook for each combination of values. -g varies a parameter, as in -g margin 2,5."""
+    from labkit.lab import claims
+    from labkit.lab.parameters import split_values
     from labkit.lab.sweep import log, sweep
 
     names, (fixed, varied) = _split_arguments(arguments, "-p", "-g")
@@ -99,15 +115,23 @@ def sweep(
         raise ValueError(f"A sweep runs one notebook, not {names}. Values are one word, as in -g margin 2,5.")
     if seeds and "seed" in varied:
         raise ValueError("Choose --seeds or -g seed, not both.")
-    grid = {name: _as_list(name, text) for name, text in varied.items()}
+    grid: dict[str, Any] = {name: split_values(name, text) for name, text in varied.items()}
     grid |= {"seed": range(seeds)} if seeds else {}
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
     where: dict[str, Any] = {"cpus": cpus, "gpus": gpus, "address": address, "working_dir": working_dir}
-    frame = sweep(names[0], grid, out, fixed=fixed | _as_parameters(scale, live, replay_only), **where)
-    print(f"Results are in {out}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its jobs end with it
+    try:
+        frame = sweep(names[0], grid, out, fixed=fixed | _as_parameters(scale, live, replay_only), **where)
+    except KeyboardInterrupt:
+        print("Stopped. Finished jobs are kept: run the same command to resume.", file=sys.stderr)
+        raise
+    for job in (claimed := frame.drop_nulls("id")).partition_by("job"):
+        setting = ", ".join(f"{name} = {job[f'sweep_{name}'][0]}" for name in grid)
+        print(f"\n{setting}\n{claims.format_table(job.to_dicts())}")
+    print(f"\n{'' if len(claimed) else 'No job made a claim. '}Results are in {out}")
     for job, problem in (failed := frame.drop_nulls("problem")).select("job", "problem").rows():
-        print(f"{out / 'jobs' / job} failed. {problem}", file=sys.stderr)
+        print(f"A job failed. {problem}\nIts notebook and log are in {out / 'jobs' / job}", file=sys.stderr)
     raise typer.Exit(min(1, len(failed)))
 
 
@@ -152,7 +176,8 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Copy the notebooks into a folder of your own. Files that are already there are kept."""
     from labkit.lab.notebooks import copy_lab
 
-    print(f"Copied {len(copy_lab(folder))} notebooks. Next: cd {folder}, then `labkit run` or `jupyter lab`.")
+    copied, there = len(copy_lab(folder)), shlex.quote(str(folder))
+    print(f"Copied {copied} notebooks. Next: cd {there}, then `labkit run` or `jupyter lab`.")
 
 
 @app.command()
@@ -188,18 +213,10 @@ def _as_parameters(scale: str | None, live: bool, replay_only: bool) -> dict[str
     return {name: value for name, value in flags.items() if value}
 
 
-def _as_list(name: str, text: str) -> Sequence[Any]:
-    import yaml
-
-    for written in (text, f"[{text}]"):
-        with suppress(yaml.YAMLError):
-            if isinstance(values := yaml.safe_load(written), list):
-                return values
-    raise ValueError(f"The values of {name!r} must be a YAML list, with or without its brackets.")
-
-
 def _split_arguments(arguments: list[str], *flags: str) -> tuple[list[str], list[dict[str, str]]]:
     """The plain words, and for each flag its names and values."""
+    from labkit.lab.parameters import Typed
+
     names: list[str] = []
     values: dict[str, dict[str, str]] = {flag: {} for flag in flags}
     while arguments:
@@ -207,7 +224,10 @@ def _split_arguments(arguments: list[str], *flags: str) -> tuple[list[str], list
         if word in flags:
             if len(arguments) < 2:
                 raise ValueError(f"{word} takes a NAME and a VALUE.")
-            values[word][arguments[0]], arguments = arguments[1], arguments[2:]
+            name, value, *arguments = arguments
+            if word == "-g" and name in values[word]:
+                raise ValueError(f"-g {name} is given twice. List all its values at once, as in 1,2,3.")
+            values[word][name] = Typed(value)
         elif word.startswith("-"):
             raise ValueError(f"No such option: {word}")
         else:

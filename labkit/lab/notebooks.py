@@ -13,6 +13,7 @@ import nbformat
 from labkit.lab import parameters
 from labkit.paths import SHIPPED, replacing
 
+RUNNING = "LABKIT_NOTEBOOK"  # tells the kernel its file's name, so that a copy keeps its results apart
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -42,10 +43,10 @@ def schema(path: Path) -> dict[str, str]:
 
 
 def share_out(paths: Sequence[Path], values: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
-    """Each notebook's own checked parameters. One that no notebook declares is an error."""
+    """Each notebook's own checked parameters. One that no notebook declares is an error, `out` aside."""
     schemas = {path: schema(path) for path in paths}
     known = {name: annotation for own in schemas.values() for name, annotation in own.items()}
-    parameters.check({name: value for name, value in values.items() if name not in known}, known)
+    parameters.check({name: value for name, value in values.items() if name not in {*known, "out"}}, known)
     return {
         path: parameters.check({k: v for k, v in values.items() if k in own}, own)
         for path, own in schemas.items()
@@ -62,6 +63,7 @@ def execute(path: Path, values: Mapping[str, Any], out: Path) -> str | None:
     for stale in ("run.json", "claims.json"):
         (result.parent / stale).unlink(missing_ok=True)
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, whatever else is registered
+    os.environ[RUNNING] = path.stem
     logging.getLogger("papermill").setLevel(logging.ERROR)  # it would repeat all that the kernel prints
     # papermill fills in {fields} in a path.
     source, target = (str(p).replace("{", "{{").replace("}", "}}") for p in (path, result))
@@ -80,6 +82,8 @@ def execute(path: Path, values: Mapping[str, Any], out: Path) -> str | None:
         return f"{error.ename}: {error.evalue}"
     except DeadKernelError:
         return "The kernel died, perhaps for lack of memory."
+    finally:
+        del os.environ[RUNNING]
     return None
 
 

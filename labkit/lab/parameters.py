@@ -6,8 +6,10 @@ The annotations in the `parameters` cell are the schema, both for `labkit run` a
 import ast
 import difflib
 import math
+import re
 import runpy
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,26 @@ from labkit.engine.core import check_url
 
 SCALES = ("smoke", "cpu", "gpu")
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, object)}
+
+
+class Typed(str):
+    """Text from a command line. For a parameter of no known type, it is read as the value that it spells."""
+
+
+def split_values(name: str, text: str) -> list[Typed]:
+    """A YAML list, with or without its brackets. Each value stays as typed until its type is known."""
+    for written in (text, f"[{text}]"):
+        with suppress(yaml.YAMLError):
+            if isinstance(listed := yaml.compose(written), yaml.SequenceNode):
+                return [
+                    Typed(
+                        item.value
+                        if item.id == "scalar"
+                        else written[item.start_mark.index : item.end_mark.index]
+                    )
+                    for item in listed.value
+                ]
+    raise ValueError(f"The values of {name!r} must be a YAML list, with or without its brackets.")
 
 
 def declared(cell: str) -> dict[str, str]:
@@ -92,9 +114,12 @@ def _statements(cell: str) -> list[ast.stmt]:
 
 def _convert(name: str, value: Any, annotation: str) -> Any:
     kinds = annotation.split(" | ")
+    if "object" in kinds or not set(re.findall(r"\w+", annotation)) <= {*_TYPES, "None"}:
+        return _spelt(str(value)) if isinstance(value, Typed) else value
     adapter: TypeAdapter[Any] = TypeAdapter(eval(annotation, {"__builtins__": _TYPES}))
     try:
         if isinstance(value, str):
+            value = str(value)
             if value in ("None", "null") and "None" in kinds:
                 return None
             if value.lstrip().startswith(("[", "{")) and any(
@@ -105,7 +130,7 @@ def _convert(name: str, value: Any, annotation: str) -> Any:
             type(value) in (int, float) and kinds[0] == "str"
         ):  # papermill reads a folder named 2024 as a number
             value = str(value)
-        if not isinstance(value, bool) or {"bool", "object"} & set(kinds):
+        if not isinstance(value, bool) or "bool" in kinds:
             value = adapter.validate_python(value)
             if type(value) not in (int, float) or 0 <= value < math.inf:
                 return value
@@ -114,6 +139,14 @@ def _convert(name: str, value: Any, annotation: str) -> Any:
     wanted = annotation + (", 0 or more" if {"int", "float"} & set(kinds) else "")
     shown = f", not {value!r:.80}" if "dict" not in annotation else ""  # a mapping may hold a secret
     raise ValueError(f"The parameter {name!r} must be {wanted}{shown}.")
+
+
+def _spelt(text: str) -> Any:
+    with suppress(ValueError, SyntaxError, yaml.YAMLError):
+        value = yaml.safe_load(text) if text.startswith(("[", "{")) else ast.literal_eval(text)
+        if isinstance(value, int | float | list | dict | None):
+            return value
+    return text
 
 
 def _refuse_secrets(value: Any) -> None:

@@ -1,5 +1,6 @@
 """One execution of one notebook: its settings, its engines, and the folder that keeps its results."""
 
+import os
 import platform
 import shutil
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from matplotlib import pyplot as plt
 
 from labkit.engine import Budget, Cache, Engine
 from labkit.lab import claims, parameters, plots
+from labkit.lab.notebooks import RUNNING
 from labkit.paths import replacing, write_document
 
 FORMAT_VERSION = 1
@@ -48,8 +50,8 @@ class Run:
     ) -> None:
         given = parameters.from_kernel(namespace)
         chosen = given | {key: value for key, value in scales[given["scale"]].items() if given[key] is None}
-        self.name, self.settings = name, SimpleNamespace(**chosen)
-        self.folder = Path(chosen.get("out") or new_folder()).expanduser().resolve() / name
+        self.name, self.settings = os.environ.get(RUNNING, name), SimpleNamespace(**chosen)
+        self.folder = Path(chosen.get("out") or new_folder()).expanduser().resolve() / self.name
         self.cache = Cache(
             chosen.get("cache"),
             mode=chosen.get("mode") or ("live" if chosen["scale"] == "smoke" else "replay"),
@@ -101,14 +103,17 @@ class Run:
         data: str,
         note: str = "",
         missing: str = "",
+        statement: str = "",
     ) -> None:
         """Add a row to the ledger. If the data is `missing`, say why, and the row is `not run`.
 
-        The row's numbers are those of the first contrast that has the claim's own verdict.
+        The row's numbers are those of the first contrast that has the claim's own verdict. A claim of your
+        own, which the lab does not list, needs a `statement`.
         """
         if evidence not in claims.EVIDENCE:
             raise ValueError(f"evidence must be one of {claims.EVIDENCE}, not {evidence!r}.")
         details = {"evidence": evidence, "models": list(models), "data": data, "scale": self.settings.scale}
+        details |= {"statement": statement} if statement else {}
         substitute = getattr(self.settings, "substitute", None)
         if self.settings.scale == "smoke":
             missing = "The smoke scale gives no verdicts."

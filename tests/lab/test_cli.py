@@ -44,6 +44,24 @@ def test_a_run_leaves_a_folder_that_claims_can_read(command, notebook, tmp_path)
     assert [(row["id"], row["n"]) for row in rows if row["verdict"] != "not run"] == [("AN-1", 40)]
 
 
+def test_a_copy_keeps_its_results_apart_and_may_state_a_claim_of_its_own(command, notebook, tmp_path):
+    copy = nbformat.read(notebook, 4)
+    copy.cells[1].source = MEASURE.replace('"AN-1"', '"ME-1"').replace("models=", 'statement="Mine", models=')
+    nbformat.write(copy, tmp_path / "copy.ipynb")
+    result = command("labkit", "run", notebook, "copy.ipynb", "--out", "out")
+    assert "AN-1   supported" in result.stdout and "ME-1   supported" in result.stdout
+    last = json.loads(command("labkit", "claims", "--json", "--figure", "a.png", "out/copy").stdout)[-1]
+    assert (last["id"], last["statement"]) == ("ME-1", "Mine")
+
+
+def test_a_notebook_needs_no_parameters(command, notebook, tmp_path):
+    plain = nbformat.read(notebook, 4)
+    plain.cells = [new_code_cell("print(6 * 7)")]
+    nbformat.write(plain, notebook)
+    assert command("labkit", "run", notebook, "--out", "out").returncode == 0
+    assert nbformat.read(tmp_path / "out/07_mine/07_mine.ipynb", 4).cells[-1].outputs[0].text == "42\n"
+
+
 def test_a_failed_notebook_exits_with_an_error_and_keeps_its_output(command, notebook, tmp_path):
     result = command("labkit", "run", notebook, "-p", "size", "13")
     assert result.returncode == 1
@@ -72,6 +90,7 @@ def test_a_bad_parameter_stops_the_run(command, notebook, program, name, value, 
         (["run", "--live", "--replay-only"], "not both"),
         (["run", "--refresh", "--scale", "smoke"], "default parameters"),
         (["run", "-p", "seed"], "NAME and a VALUE"),
+        (["sweep", "6", "-g", "seed", "1", "-g", "seed", "2", "--out", "x"], "given twice"),
         (["claims", "nowhere"], "no labkit run"),
     ],
 )

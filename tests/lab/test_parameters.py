@@ -10,6 +10,8 @@ fast: bool = False
 sizes: list[int] = None
 model: "str or dict" = None
 out: str = None
+loose = 1
+other: Optional[int] = None
 """)
 
 
@@ -55,6 +57,27 @@ def test_a_key_among_the_parameters_is_refused_and_not_repeated(settings):
     with pytest.raises(ValueError, match="api_key_env") as refusal:
         parameters.check({"model": {"model": "m"} | settings}, SCHEMA)
     assert "sk-1" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("out", "007, 1.10,1:30,yes,2024-01-01", ["007", "1.10", "1:30", "yes", "2024-01-01"]),
+        ("out", "'a, b',c", ["a, b", "c"]),
+        ("seed", "[010, 08]", [10, 8]),
+        ("sizes", "[1,2],[3],null", [[1, 2], [3], None]),
+        ("model", "m, {model: n, prices: [1, 2]}", ["m", {"model": "n", "prices": [1, 2]}]),
+        ("loose", "-1,0.5,True,2024-11-11,word,[a]", [-1, 0.5, True, "2024-11-11", "word", ["a"]]),
+        ("other", "3,None", [3, None]),
+    ],
+)
+def test_each_value_of_a_typed_list_is_read_by_its_parameters_type(name, text, expected):
+    values = [parameters.check({name: one}, SCHEMA)[name] for one in parameters.split_values(name, text)]
+    assert values == expected and list(map(type, values)) == list(map(type, expected))
+
+
+def test_a_value_from_python_with_no_declared_type_is_left_as_it_is():
+    assert parameters.check({"loose": "3", "other": -1}, SCHEMA) == {"loose": "3", "other": -1}
 
 
 def test_the_users_own_code(tmp_path):

@@ -1,23 +1,27 @@
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import nbformat
 import polars as pl
+import psutil
 import pytest
 import torch
 from nbformat.v4 import new_code_cell, new_notebook
 
 from labkit.lab.sweep import places, sweep
+from labkit.lab.sweep.jobs import Job
 from labkit.tasks import sandbox
 
 DECLARED = """
 scale: str = "cpu"
 seed: int = 0
 shift: float = 0
-extra: "str or dict" = None
+extra: "str or list or dict" = None
 out: str = None
 """
 # Files in the folder that SIGNS names let a test count the runs, hold one, and break one.
@@ -32,6 +36,7 @@ run, signs = Run("07_mine", globals(), {"cpu": {}}), pathlib.Path(os.environ["SI
 scores = np.random.default_rng(seed).normal(shift, size=30)
 given = pathlib.Path(extra).read_text() if isinstance(extra, str) else ""
 records = pl.DataFrame({"task": range(30), "seed": seed, "score": scores, "given": given})
+run.record("odd", pl.DataFrame({"shape": [[0] if seed == 7 else "text"]}))
 run.record("rollouts", records)
 run.claim("AN-1", Contrast("Drift", stats.mean(records)), evidence="simulation", models=[], data="test")
 assert not (signs / f"break {shift:g}").exists(), "unlucky"
@@ -55,7 +60,7 @@ def runs(folder):
 
 
 def test_a_failed_job_stops_no_other_and_alone_runs_again(command, notebook, tmp_path):
-    line = ["labkit", "sweep", "7", "-g", "shift", "1e0, -0, 1", "--seeds", "1", "--out", "my [sweep]"]
+    line = ["labkit", "sweep", "7", "-g", "shift", "1e0, 00, 1", "--seeds", "1", "--out", "my [sweep]"]
     out = tmp_path / "my [sweep]"
     (tmp_path / "break 1").touch()
     first = command(*line)
@@ -68,7 +73,9 @@ def test_a_failed_job_stops_no_other_and_alone_runs_again(command, notebook, tmp
     assert len(pl.read_parquet(out / "records" / "rollouts.parquet", glob=False)) == 30
 
     (tmp_path / "break 1").unlink()
-    assert command(*line).returncode == 0
+    second = command(*line)
+    assert second.returncode == 0 and "shift = 1.0, seed = 0\nclaim" in second.stdout
+    assert "is a sweep" in command("labkit", "claims", out).stderr
     assert runs(tmp_path) == ["0", "1", "1"]
     frame, records = (
         pl.read_parquet(out / f"{n}.parquet", glob=False) for n in ("claims", "records/rollouts")
@@ -86,6 +93,51 @@ def test_a_job_runs_again_when_a_file_that_it_names_has_changed(notebook, tmp_pa
         sweep(notebook, {"seed": [0]}, tmp_path / "out", fixed={"extra": str(tmp_path / "mine.txt")})
         assert set(pl.read_parquet(tmp_path / "out/records/rollouts.parquet")["given"]) == {text}
     assert len(runs(tmp_path)) == 2
+
+
+def test_a_file_counts_wherever_in_a_value_it_is_named(notebook, tmp_path):
+    ids, named = set(), str(tmp_path / "mine.txt")
+    for text in ("old", "old", "new"):
+        Path(named).write_text(text)
+        ids |= {job.id for job in Job.each(notebook, [{"extra": [named]}, {"extra": {"a": [1, named]}}])}
+    assert len(ids) == 4
+
+
+def test_a_sweep_leaves_files_that_are_not_its_own_and_survives_a_table_that_will_not_stack(
+    notebook, tmp_path, caplog
+):
+    (precious := tmp_path / "out" / "records" / "mine.parquet").parent.mkdir(parents=True)
+    precious.touch()
+    with pytest.raises(FileExistsError):
+        sweep(notebook, {"seed": [0]}, tmp_path / "out")
+    (tmp_path / "out" / "records").rename(tmp_path / "aside")
+    sweep(notebook, {"seed": [0]}, tmp_path / "out")
+    (tmp_path / "aside" / precious.name).rename(precious)
+    assert len(sweep(notebook, {"seed": [0, 7]}, tmp_path / "out")) == 2
+    assert sorted(path.stem for path in precious.parent.iterdir()) == ["mine", "rollouts"]
+    assert "odd.parquet will not stack" in caplog.text
+
+
+@pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_sweep_ends_its_job_and_starts_no_other(notebook, tmp_path, interrupt):
+    (hold := tmp_path / "hold None").touch()
+    line = ["sweep", notebook, "--seeds", "2", "--cpus", str(os.cpu_count()), "--out", tmp_path / "out"]
+    with subprocess.Popen(
+        [Path(sys.executable).with_name("labkit"), *line],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as driver:
+        try:
+            while not runs(tmp_path) and driver.poll() is None:
+                time.sleep(0.1)
+            started = psutil.Process(driver.pid).children(recursive=True)
+            driver.send_signal(interrupt)
+            assert "run the same command to resume" in driver.communicate(timeout=120)[1]
+            assert len(started) > 1 and not psutil.wait_procs(started, timeout=30)[1]
+        finally:
+            hold.unlink()
+    assert driver.returncode and len(runs(tmp_path)) == 1 and not list(tmp_path.glob("out/jobs/*"))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import logging
 import math
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from typing import Any
 import polars as pl
 
 from labkit.lab import notebooks
+from labkit.lab.claims import SWEEP_FILE
 from labkit.lab.sweep import places
 from labkit.lab.sweep.gather import gather
-from labkit.lab.sweep.jobs import Job, problem_of, store
-from labkit.paths import StrPath
+from labkit.lab.sweep.jobs import FORMAT_VERSION, Job, problem_of, store
+from labkit.paths import StrPath, read_document, refuse_if_used, write_document
 
 log = logging.getLogger("labkit")
 MOST_JOBS = 10_000
@@ -40,15 +42,30 @@ def sweep(
     if working_dir and not address:
         raise ValueError("A working folder is sent to a cluster, so it needs an address.")
     folder, jobs = Path(out).expanduser(), _plan(notebook, grid, fixed or {})
+    _claim(folder, jobs, list(grid))
     left = [job for job in jobs if problem_of(job, folder) != ""]
     log.info("%d jobs, of which %d had finished.", len(jobs), len(jobs) - len(left))
-    (folder / "jobs").mkdir(parents=True, exist_ok=True)
+    if not gpus and any(job.values.get("scale") == "gpu" for job in left):
+        log.warning("The scale is gpu, but the jobs ask for no GPU and will see none.")
     ran = places.on_ray(left, cpus, gpus, address, working_dir) if address else places.here(left, cpus, gpus)
-    for count, (job, outcome) in enumerate(ran if left else (), 1):
-        shutil.rmtree(job.folder(folder), ignore_errors=True)
-        store(job, outcome, folder)
-        log.info("%d of %d: %s. %s", count, len(left), job.label(grid), outcome.problem or "Finished.")
+    with closing(ran):
+        for count, (job, outcome) in enumerate(ran if left else (), 1):
+            shutil.rmtree(job.folder(folder), ignore_errors=True)
+            store(job, outcome, folder)
+            log.info("%d of %d: %s. %s", count, len(left), job.label(grid), outcome.problem or "Finished.")
     return gather(jobs, list(grid), folder)
+
+
+def _claim(folder: Path, jobs: Sequence[Job], names: Sequence[str]) -> None:
+    """A sweep replaces files in its folder, so it takes only one that is empty or already a sweep's."""
+    if (marker := folder / SWEEP_FILE).exists():
+        read_document(marker, "sweep", FORMAT_VERSION)
+    else:
+        refuse_if_used(folder)
+    ids = [job.id for job in jobs]
+    write_document(marker, "sweep", FORMAT_VERSION, {"varied": names, "jobs": ids})
+    if others := {file.parent.name for file in folder.glob("jobs/*/job.json")}.difference(ids):
+        log.info("%d jobs here have other code or values. They are kept, and left out.", len(others))
 
 
 def _plan(notebook: StrPath, grid: Mapping[str, Sequence[Any]], fixed: Mapping[str, Any]) -> list[Job]:

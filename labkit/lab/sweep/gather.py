@@ -1,6 +1,7 @@
 """A sweep's jobs as frames and a figure. They are made afresh from its folders, in the grid's order."""
 
 import json
+import logging
 import math
 import textwrap
 from collections import defaultdict
@@ -15,6 +16,7 @@ from labkit.lab import claims, plots
 from labkit.lab.sweep.jobs import Job, problem_of
 from labkit.paths import replacing
 
+log = logging.getLogger("labkit")
 _MOST_HEIGHT = 60  # inches
 
 
@@ -35,15 +37,19 @@ def gather(jobs: Sequence[Job], names: Sequence[str], folder: Path) -> pl.DataFr
         for file in () if problem else own.glob("*/records/*.parquet"):
             records = pl.scan_parquet(file, glob=False)
             tables[file.name].append(
-                settings[number].lazy().join(records, how="cross", maintain_order="right")
+                settings[number].lazy().join(records, how="cross", suffix="_own", maintain_order="right")
             )
     schema = {"job": pl.String, "problem": pl.String} | claims.SCHEMA
     frame = settings.join(pl.DataFrame(rows, schema), on="job", maintain_order="right")
-    for stale in [*folder.glob("records/*.parquet"), folder / "claims.png"]:
-        stale.unlink(missing_ok=True)
+    for name in {file.name for file in folder.glob("jobs/*/*/records/*.parquet")}:
+        (folder / "records" / name).unlink(missing_ok=True)
     for name, parts in tables.items():
-        with replacing(folder / "records" / name) as scratch:
-            pl.concat(parts, how="diagonal_relaxed").sink_parquet(scratch)
+        try:
+            with replacing(folder / "records" / name) as scratch:
+                pl.concat(parts, how="diagonal_relaxed").sink_parquet(scratch)
+        except pl.exceptions.PolarsError as error:
+            log.warning("The jobs' %s will not stack, so each stays in its job's folder: %s", name, error)
+    (folder / "claims.png").unlink(missing_ok=True)
     with replacing(folder / "claims.parquet") as scratch:
         frame.write_parquet(scratch)
     if len(measured := frame.drop_nulls("estimate")):
@@ -60,7 +66,8 @@ def _is_plain(values: Sequence[Any]) -> bool:
 def _draw(measured: pl.DataFrame, labels: dict[str, str]) -> Figure:
     """A panel for each contrast, a row for each setting, and a mark for each of its seeds."""
     contrast = pl.col("note").str.split(" (needs").list.first()
-    panels = measured.with_columns(contrast=contrast).sort("id", maintain_order=True)
+    bound = pl.col("note").str.extract(r" \(needs > (\S+)\)").cast(float)
+    panels = measured.with_columns(contrast=contrast, bound=bound).sort("id", maintain_order=True)
     parts = panels.partition_by("id", "evidence", "data", "contrast")
     places = {label: place for place, label in enumerate(dict.fromkeys(labels.values()))}
     columns = min(3, len(parts))
@@ -75,6 +82,7 @@ def _draw(measured: pl.DataFrame, labels: dict[str, str]) -> Figure:
                 y, style = places[label] + number / (len(same) + 1) - 0.5, plots.VERDICTS[row["verdict"]]
                 ax.plot([row["low"], row["high"]], [y, y], color=style["color"])
                 ax.plot(row["estimate"], y, **style)
+            ax.vlines(same["bound"].unique(), places[label] - 0.5, places[label] + 0.5, "0.3", linewidth=1)
         ax.locator_params("x", nbins=5)
         first = part.row(0, named=True)
         ax.set(
@@ -82,7 +90,8 @@ def _draw(measured: pl.DataFrame, labels: dict[str, str]) -> Figure:
         )
     for ax in axes[len(parts) :]:
         ax.remove()
-    ticks = [textwrap.fill(label, 40) for label in places]
+    shown = {labels[job] for job in measured["job"]}
+    ticks = [textwrap.fill(label + " (no result)" * (label not in shown), 40) for label in places]
     axes[0].set(yticks=range(len(places)), yticklabels=ticks, ylim=(len(places) - 0.5, -0.5))
-    plots.verdict_legend(figure, "Estimate and 95% interval")
+    plots.verdict_legend(figure, "Estimate and 95% interval. A claim needs to be right of the line")
     return figure

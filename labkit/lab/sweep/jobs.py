@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,8 +26,8 @@ FORMAT_VERSION = 1
 _EXECUTE = """
 import json, pathlib, sys
 from labkit.lab.notebooks import execute
-path, out, report = map(pathlib.Path, sys.argv[1:])
-report.write_text(execute(path, json.load(sys.stdin), out) or "", "utf-8")
+path, given, out, report = map(pathlib.Path, sys.argv[1:])
+report.write_text(execute(path, json.loads(given.read_text()), out) or "", "utf-8")
 """
 
 
@@ -55,7 +56,7 @@ class Job:
         text, source = nbformat.writes(notebook), digest([cell.source for cell in code])
         for given in cells:
             values = parameters.check(dict(sorted(given.items())), schema)
-            files = [contents(value) for value in values.values() if isinstance(value, str)]
+            files = [contents(text) for text in _texts(values)]
             yield cls(digest(source, values, files)[:12], path.name, text, values, "out" in schema)
 
     def folder(self, sweep: Path) -> Path:
@@ -64,22 +65,24 @@ class Job:
     def label(self, names: Iterable[str]) -> str:
         return ", ".join(f"{name} = {self.values[name]}" for name in names)
 
-    def run(self, cpus: int, devices: str | None) -> Outcome:
-        """In a process of its own. With `devices` of None, it sees the GPUs that its caller does."""
+    def run(self, cpus: int, devices: str | None, stop: threading.Event) -> Outcome:
+        """In a process of its own, which `stop` ends. With `devices` of None, it sees its caller's GPUs."""
         limits = dict.fromkeys(["OMP_NUM_THREADS", "POLARS_MAX_THREADS"], str(cpus))
         limits |= {} if devices is None else {"CUDA_VISIBLE_DEVICES": devices}
         with tempfile.TemporaryDirectory() as scratch:
-            path, out, report = (Path(scratch, name) for name in (self.name, "out", "report"))
+            files = path, given, out, report = [
+                Path(scratch, n) for n in (self.name, "given", "out", "report")
+            ]
             path.write_text(self.notebook, "utf-8")
+            given.write_text(json.dumps(self.values | ({"out": str(out)} if self.has_out else {})))
             out.mkdir()
+            line, env = [sys.executable, "-c", _EXECUTE, *map(str, files)], os.environ | limits
             with (out / "log.txt").open("w") as log:
-                status = subprocess.run(
-                    [sys.executable, "-c", _EXECUTE, path, out, report],
-                    input=json.dumps(self.values | ({"out": str(out)} if self.has_out else {})).encode(),
-                    env=os.environ | limits,
-                    stdout=log,
-                    stderr=log,
-                ).returncode
+                child = subprocess.Popen(line, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            while child.poll() is None and not stop.wait(0.1):
+                pass
+            child.terminate()  # if it is still running. It ends its kernel first.
+            status = child.wait()
             problem = f"It stopped with status {status}." if status else report.read_text("utf-8")
             return Outcome(problem, Path(shutil.make_archive(str(out), "zip", out)).read_bytes())
 
@@ -97,6 +100,14 @@ def problem_of(job: Job, sweep: Path) -> str | None:
     """Empty if it finished, and None if it has not run."""
     path = job.folder(sweep) / "job.json"
     return read_document(path, "job", FORMAT_VERSION)["problem"] if path.exists() else None
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
 
 
 def _contents(value: str) -> str | None:

@@ -1,11 +1,12 @@
 """Where jobs run. Each place yields a job and its outcome as soon as it ends."""
 
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
+from threading import Event
 
 import joblib
 
@@ -13,9 +14,10 @@ from labkit.lab.sweep.jobs import Job, Outcome
 from labkit.paths import StrPath
 
 _RETRIES = 3  # after a worker or its node dies. A notebook's own error is not retried.
+Ended = Generator[tuple[Job, Outcome], None, None]
 
 
-def here(jobs: Sequence[Job], cpus: int, gpus: int) -> Iterator[tuple[Job, Outcome]]:
+def here(jobs: Sequence[Job], cpus: int, gpus: int) -> Ended:
     """As many at once as this machine's processors and GPUs allow, and at least one."""
     shares = _share_gpus(gpus) if gpus else [""] * len(jobs)
     free: SimpleQueue[str] = SimpleQueue()
@@ -25,21 +27,24 @@ def here(jobs: Sequence[Job], cpus: int, gpus: int) -> Iterator[tuple[Job, Outco
     def run(job: Job) -> tuple[Job, Outcome]:
         devices = free.get()
         try:
-            return job, job.run(cpus, devices)
+            return job, job.run(cpus, devices, stop)
         finally:
             free.put(devices)
 
-    pool = ThreadPoolExecutor(len(shares))
+    pool, stop = ThreadPoolExecutor(len(shares)), Event()
     try:
-        # The list is not kept, so that an archive is freed once it is stored.
-        yield from (future.result() for future in as_completed([pool.submit(run, job) for job in jobs]))
+        waiting = {pool.submit(run, job) for job in jobs}
+        while waiting:
+            # Once polars is imported, Ctrl-C no longer breaks into a wait, so each must be short.
+            done, waiting = wait(waiting, 0.2, FIRST_COMPLETED)
+            yield from (future.result() for future in done)
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
+        stop.set()
+        pool.shutdown()
 
 
-def on_ray(
-    jobs: Sequence[Job], cpus: int, gpus: int, address: str, working_dir: StrPath | None
-) -> Iterator[tuple[Job, Outcome]]:
+def on_ray(jobs: Sequence[Job], cpus: int, gpus: int, address: str, working_dir: StrPath | None) -> Ended:
     if not find_spec("ray"):
         raise ValueError("An address needs Ray. Install labkit with its ray extra, here and on every node.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -59,7 +64,7 @@ def on_ray(
 
 
 def _run(job: Job, cpus: int, devices: str | None) -> Outcome:
-    return job.run(cpus, devices)
+    return job.run(cpus, devices, Event())
 
 
 def _share_gpus(gpus: int) -> list[str]:
