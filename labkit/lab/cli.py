@@ -105,14 +105,14 @@ def sweep(
     address: Annotated[str | None, typer.Option(help="Of a Ray cluster. Without it, jobs run here.")] = None,
     working_dir: Annotated[Path | None, typer.Option(help="A folder to send to Ray's workers.")] = None,
 ) -> None:
-    """Execute a notebook for each combination of values. -g varies a parameter, as in -g margin 2,5."""
+    """Execute a notebook for each combination of values. -g varies a parameter, as in -g examples 24,48."""
     from labkit.lab import claims
     from labkit.lab.parameters import split_values
     from labkit.lab.sweep import log, sweep
 
     names, (fixed, varied) = _split_arguments(arguments, "-p", "-g")
     if len(names) != 1:
-        raise ValueError(f"A sweep runs one notebook, not {names}. Values are one word, as in -g margin 2,5.")
+        raise ValueError(f"A sweep runs one notebook, not {names}. Values are one word, as in -g seed 1,2.")
     if seeds and "seed" in varied:
         raise ValueError("Choose --seeds or -g seed, not both.")
     grid: dict[str, Any] = {name: split_values(name, text) for name, text in varied.items()}

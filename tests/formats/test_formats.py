@@ -10,6 +10,8 @@ from labkit import Engine, Handbook, SectionIndex, SkillLedger, run_python
 from labkit.adaptation import History
 from labkit.engine import Cache, Reply
 from labkit.lab import claims
+from labkit.lab.sweep import sweep
+from labkit.lab.sweep.jobs import Job
 from labkit.oversight import Evidence, Person
 from labkit.training import Policy, grid, warm_start
 
@@ -83,6 +85,15 @@ def test_a_persons_reviews():
     assert Person(V1 / "reviews.json", waits=True)(evidence) == ["Don’t guess.", "", None]
 
 
-def test_a_runs_claims():
-    row = claims.ledger([V1])[0]
+def test_a_sweep_resumes_without_running_its_finished_job(tmp_path, monkeypatch):
+    monkeypatch.delattr(Job, "run")
+    out = shutil.copytree(V1 / "sweep", tmp_path / "sweep")
+    frame = sweep(V1 / "swept.ipynb", {"shift": [2]}, out)
+    assert frame.select("sweep_shift", "estimate", "verdict").rows() == [(2, 2, "supported")]
+    assert len(pl.read_parquet(out / "records" / "rollouts.parquet")) == 20
+
+
+def test_a_runs_claims(tmp_path):
+    shutil.copy(V1 / "claims.json", tmp_path)
+    row = claims.ledger([tmp_path])[0]
     assert (row["id"], row["estimate"], row["verdict"]) == ("SO-1", 2, "supported")
