@@ -69,6 +69,22 @@ def paired(
     return _bootstrap(both.select("task", seed=seed, value=pl.col("value") - pl.col("value_control")))
 
 
+def between(records: pl.DataFrame, group: pl.Expr, value: str | pl.Expr = "score") -> Interval:
+    """The mean of the rows for which `group` is true, less that of the rest: for rows that do not pair.
+
+    Tasks and seeds are still resampled whole, each with its rows' pull on the two means.
+    """
+    seed = pl.col("seed") if "seed" in records.columns else pl.lit(0)
+    rows = records.select("task", seed=seed, value=value, inside=group).cast({"value": float}).drop_nulls()
+    means = dict(rows.group_by("inside").agg(pl.mean("value")).rows())
+    if len(means) < 2:
+        return Interval(math.nan, math.nan, math.nan, 0)
+    sign = pl.when("inside").then(1).otherwise(-1)
+    pull = sign * (pl.col("value") - pl.mean("value").over("inside")) / pl.len().over("inside")
+    cells = rows.with_columns(value=pull).group_by("task", "seed").agg(pl.sum("value"))
+    return _bootstrap(cells.with_columns(pl.col("value") * len(cells) + means[True] - means[False]))
+
+
 def over_seeds(values: Sequence[float] | np.ndarray | pl.Series, *, n: int = 0) -> Interval:
     """Student's interval, for a quantity that has one value for each seed."""
     array = np.asarray(values, float)

@@ -163,7 +163,7 @@ def draft_handbooks(
     recognise: Recognise = recognise_by_words,
     rounds: int = 3,
 ) -> list[Draft]:
-    """Handbooks from coarse to fine: modes alone, the discovered skills, then each round of refinement."""
+    """A handbook for each stage: modes alone, the discovered skills, then each round of refinement."""
     modes = mode_skills(log)
     drafts = [profile(modes, log, recognise)]
     discovered = split(drafts[0], log, discover, range(len(modes)))

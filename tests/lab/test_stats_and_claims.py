@@ -30,6 +30,17 @@ def test_sides_with_no_value_in_common_are_an_error_unless_none_is_required():
     assert stats.paired(one, one, required=False) == stats.paired(one, one)
 
 
+def test_an_unpaired_interval_agrees_with_welchs_and_copies_of_a_row_add_no_evidence():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(1, 2, 200), rng.normal(0, 1, 600)
+    rows = records([*a, *b]).with_columns(first=pl.int_range(800) < 200)
+    ours, welch = stats.between(rows, pl.col("first")), peer.ttest_ind(a, b, equal_var=False)
+    assert ours.estimate == pytest.approx(a.mean() - b.mean())
+    assert (ours.low, ours.high) == pytest.approx(welch.confidence_interval(), abs=0.02)
+    assert stats.between(pl.concat([rows] * 3), pl.col("first")).low == pytest.approx(ours.low)
+    assert f"{stats.between(rows.head(9), pl.col('first'))}" == "no value"
+
+
 def test_repeats_of_a_task_are_no_new_evidence_and_errors_are_left_out():
     once = records([0.0, 1.0, 1.0, None] * 10)
     assert stats.mean(pl.concat([once] * 5)) == stats.mean(once)
