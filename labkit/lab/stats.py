@@ -37,6 +37,9 @@ class Interval:
         )
 
 
+_NO_VALUE = Interval(math.nan, math.nan, math.nan, 0)
+
+
 def stack(frames: Mapping[str, pl.DataFrame], column: str) -> pl.DataFrame:
     """One frame of them all, with each one's name in `column`. Their other columns may differ."""
     named = [frame.with_columns(pl.lit(name).alias(column)) for name, frame in frames.items() if frame.width]
@@ -64,7 +67,7 @@ def paired(
     keys = ["task", "seed"] if "seed" in treated.columns and "seed" in control.columns else ["task"]
     both = a.join(b, on=keys, suffix="_control")
     if both.is_empty() and not required:
-        return Interval(math.nan, math.nan, math.nan, 0)
+        return _NO_VALUE
     seed = "seed_control" if keys == ["task"] and "seed" in control.columns else "seed"
     return _bootstrap(both.select("task", seed=seed, value=pl.col("value") - pl.col("value_control")))
 
@@ -74,11 +77,10 @@ def between(records: pl.DataFrame, group: pl.Expr, value: str | pl.Expr = "score
 
     Tasks and seeds are still resampled whole, each with its rows' pull on the two means.
     """
-    seed = pl.col("seed") if "seed" in records.columns else pl.lit(0)
-    rows = records.select("task", seed=seed, value=value, inside=group).cast({"value": float}).drop_nulls()
+    rows = _values(records, value, inside=group)
     means = dict(rows.group_by("inside").agg(pl.mean("value")).rows())
     if len(means) < 2:
-        return Interval(math.nan, math.nan, math.nan, 0)
+        return _NO_VALUE
     sign = pl.when("inside").then(1).otherwise(-1)
     pull = sign * (pl.col("value") - pl.mean("value").over("inside")) / pl.len().over("inside")
     cells = rows.with_columns(value=pull).group_by("task", "seed").agg(pl.sum("value"))
@@ -100,10 +102,15 @@ def geometric(ratios: Sequence[float], *, n: int = 0) -> Interval:
     return Interval(math.exp(logs.estimate), math.exp(logs.low), math.exp(logs.high), n, logs.seeds)
 
 
-def _cells(records: pl.DataFrame, value: str | pl.Expr) -> pl.DataFrame:
+def _values(records: pl.DataFrame, value: str | pl.Expr, **more: pl.Expr) -> pl.DataFrame:
+    """The rows that have a value, each with its task and seed."""
     seed = pl.col("seed") if "seed" in records.columns else pl.lit(0)
-    values = records.select("task", seed=seed, value=value).cast({"value": pl.Float64})
-    return values.drop_nulls().drop_nans("value").group_by("task", "seed").mean()
+    values = records.select("task", seed=seed, value=value, **more).cast({"value": pl.Float64})
+    return values.drop_nulls().drop_nans("value")
+
+
+def _cells(records: pl.DataFrame, value: str | pl.Expr) -> pl.DataFrame:
+    return _values(records, value).group_by("task", "seed").mean()
 
 
 def _bootstrap(cells: pl.DataFrame) -> Interval:

@@ -38,6 +38,8 @@ def test_an_unpaired_interval_agrees_with_welchs_and_copies_of_a_row_add_no_evid
     assert ours.estimate == pytest.approx(a.mean() - b.mean())
     assert (ours.low, ours.high) == pytest.approx(welch.confidence_interval(), abs=0.02)
     assert stats.between(pl.concat([rows] * 3), pl.col("first")).low == pytest.approx(ours.low)
+    lost = rows.head(1).with_columns(score=float("nan"))
+    assert stats.between(pl.concat([rows, lost]), pl.col("first")).low == pytest.approx(ours.low)
     assert f"{stats.between(rows.head(9), pl.col('first'))}" == "no value"
 
 
