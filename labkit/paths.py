@@ -22,6 +22,10 @@ def user_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "labkit"
 
 
+def cache_folder(chosen: StrPath | None = None) -> Path:
+    return Path(chosen or os.environ.get("LABKIT_CACHE") or user_folder() / "replies").expanduser().resolve()
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only once it has been written whole."""
@@ -66,7 +70,7 @@ def reading(path: StrPath) -> Iterator[None]:
 
 
 def check_version(path: StrPath, found: object, known: int) -> None:
-    if found != known:
+    if found not in range(1, known + 1):
         raise ValueError(f"{path} has format version {found}; this labkit reads {known}. Upgrade labkit.")
 
 

@@ -14,6 +14,8 @@ from labkit.oversight.guidance import guided
 from labkit.oversight.loop import evolve
 from labkit.oversight.r_zero import RZero
 from labkit.oversight.solutions import Solution
+from labkit.testbeds.oversight.demonstrations import demonstrate
+from labkit.testbeds.oversight.reviewer import by_rule
 from labkit.training import Policy, grpo, standardise, warm_adapter, warm_nano
 from labkit.training.distillation import Student
 
@@ -29,7 +31,7 @@ PROMPTS = [ask(task.prompt) for task in lessons.draw_questions(8, "dev", outsize
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return warm_nano(lessons.demonstrate(6400), steps=200, cache=Cache(tmp_path_factory.mktemp("nano")))
+    return warm_nano(demonstrate(6400), steps=200, cache=Cache(tmp_path_factory.mktemp("nano")))
 
 
 @pytest.fixture
@@ -106,7 +108,7 @@ def test_self_play_trains_and_resumes(nano, names, tmp_path):
 
     def play(steps):
         policies = {name: Policy(copy(nano), lora_rank=8) for name in names}
-        watch = {"gate": ReviewGate(1), "reviewer": lessons.by_rule}
+        watch = {"gate": ReviewGate(1), "reviewer": by_rule}
         history = evolve(game, policies, steps=steps, checkpoint=tmp_path / "run", **watch)
         assert all(p.weights.identity != p.weights.first_identity for p in policies.values())
         return history

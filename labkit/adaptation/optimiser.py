@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -23,7 +22,6 @@ from labkit.library import Section, SectionIndex
 from labkit.library.words import terms
 from labkit.tasks.prompting import chat
 
-PROMPTS = sorted(Path(__file__).with_name("prompts").glob("*.txt"))  # a grid's cells depend on them
 _NEED = re.compile(
     r"(?im)^(?:[\W\d]*(?:need|step)s?\W+|[-*\d.) ]*)(.*?\w.*?)\s*\|?\s*\**(?:search|query)\**:\W*?\s*(\S.*)"
 )
@@ -110,14 +108,18 @@ class Optimiser:
             for row in failures.iter_rows(named=True)
         )
 
-    def reflect(self, role: str, skill: str, failures: pl.DataFrame, *, lines: int) -> str:
+    def reflect(
+        self, role: str, skill: str, failures: pl.DataFrame, *, lines: int, package: str = __package__
+    ) -> str:
         """A role's reply to some failures. It is not shown the goal, which a small model would recite."""
         question = f"Harness: {self.harness.description}\nSkill:\n{skill}\n\n{self.show(failures)}"
-        return self.ask(chat(__package__, role, question), lines=lines)
+        return self.ask(chat(package, role, question), lines=lines)
 
-    def write(self, role: str, question: str, *, notes: str = "", **settings: Any) -> str:
-        """The reply of the role whose prompt is `prompts/<role>.txt`."""
-        return self.ask(self._prompt(role, question, notes), **settings)
+    def write(
+        self, role: str, question: str, *, notes: str = "", package: str = __package__, **settings: Any
+    ) -> str:
+        """The reply of the role whose prompt is the package's `prompts/<role>.txt`."""
+        return self.ask(self._prompt(role, question, notes, package), **settings)
 
     def ask(self, prompt: Prompt, *, lines: int = 1, attempt: int = 0) -> str:
         """A reply of about so many lines. A line that the limit cut short is left out."""
@@ -125,9 +127,9 @@ class Optimiser:
         text = agent.ask(prompt, temperature=0.7, max_tokens=lines * self.tokens, seed=seed)
         return text.rpartition("\n")[0] if agent.truncated else text
 
-    def _prompt(self, role: str, question: str, notes: str) -> Prompt:
+    def _prompt(self, role: str, question: str, notes: str, package: str = __package__) -> Prompt:
         about = f"Job: {self.harness.goal}\n{notes}Harness: {self.harness.description}"
-        return chat(__package__, role, f"{about}\n{question}".strip())
+        return chat(package, role, f"{about}\n{question}".strip())
 
     def _choose(self, role: str, question: str, choices: Sequence[str]) -> str:
         """The first choice is the harmless one, for when a server does not keep to them."""

@@ -1,10 +1,9 @@
-"""POrchestra: sub-agents that may speak first, the rival methods, and a world with a clock."""
+"""POrchestra: sub-agents that may speak first, the baseline methods, and a world with a clock."""
 
 from labkit.delegation.asking import Asking
 from labkit.delegation.calls import Call
 from labkit.delegation.loop import orchestrate, play
 from labkit.delegation.protocol import METHODS, Limits, Method, polling
-from labkit.delegation.scenarios import draw_scenarios
 from labkit.delegation.trace import Trace
 from labkit.delegation.world import Event, Expected, World, expecting
 
@@ -18,7 +17,6 @@ __all__ = [
     "Method",
     "Trace",
     "World",
-    "draw_scenarios",
     "expecting",
     "orchestrate",
     "play",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from labkit.delegation.protocol import Action, Evidence, Report
+from labkit.delegation.protocol import Action, Findings, Report
 from labkit.engine import Call, Engine, Episode, Reply
 from labkit.tasks.prompting import chat
 
@@ -31,7 +31,7 @@ class Asking:
         actions = asks if self.checked else [Action("finish"), *asks]
         if len(actions) == 1:
             return actions[0].request, []
-        reports = {str(Report("", action, Evidence())): action.request for action in actions}
+        reports = {str(Report("", action, Findings())): action.request for action in actions}
         [reply] = yield Call(
             engine, chat(__package__, "ask", f"{seen}\nDraft: {draft}"), choices=list(reports)
         )

@@ -10,7 +10,7 @@ from labkit.tasks.prompting import chat
 
 
 @dataclass(frozen=True)
-class Request:
+class RevisionRequest:
     """A sub-agent's request for something, and the decisions that came before it."""
 
     report: Report
@@ -39,7 +39,7 @@ class Hint:
         return [*before, last | {"content": f"{last['content']}\nHint: {self.text}"}]
 
 
-def requests(trace: Trace) -> Iterator[Request]:
+def requests(trace: Trace) -> Iterator[RevisionRequest]:
     """A report that only passes on news, or answers a poll, asks for nothing and is left out."""
     earlier: list[Turn] = []
     for turn in trace.turns:
@@ -48,10 +48,10 @@ def requests(trace: Trace) -> Iterator[Request]:
         elif isinstance(report := turn.meant, Report):
             action = report.action
             if action.kind == "revise" and (action.wants, action.scope) != ("none", "keep"):
-                yield Request(report, tuple(earlier))
+                yield RevisionRequest(report, tuple(earlier))
 
 
-def hindsight(engine: Engine, request: Request, *, max_tokens: int = 96) -> Hint | None:
+def hindsight(engine: Engine, request: RevisionRequest, *, max_tokens: int = 96) -> Hint | None:
     """None if the model gave no whole hint, or named no decision."""
     numbers = [str(number + 1) for number in range(len(request.earlier))]
     cause = 0

@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from labkit.delegation.hindsight import Hint, Request, hindsight, requests
+from labkit.delegation.hindsight import Hint, RevisionRequest, hindsight, requests
 from labkit.delegation.trace import Trace
 from labkit.engine import Engine, together
 from labkit.engine.requests import digest
@@ -26,7 +26,7 @@ def opod(
     opd: float = 1.0,
     batch: int = 8,
     epochs: int = 1,
-    look_back: Callable[[Engine, Request], Hint | None] = hindsight,
+    look_back: Callable[[Engine, RevisionRequest], Hint | None] = hindsight,
     seed: int = 0,
     checkpoint: StrPath | None = None,
     max_tokens: int = 256,

@@ -26,7 +26,7 @@ class Action:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Findings:
     summary: str = ""
     values: Mapping[str, Any] = field(default_factory=dict)
 
@@ -37,7 +37,7 @@ class Report:
 
     state: str
     action: Action
-    evidence: Evidence
+    evidence: Findings
 
     @property
     def answer(self) -> str:
@@ -84,17 +84,17 @@ class Harness:
     tools: tuple[str, ...] = ()
     steps: int = 0
 
-    def revised(self, decision: Decision, most_steps: int) -> "Harness":
+    def revised(self, decision: Decision, max_steps: int) -> "Harness":
         """Instruction and tools are replaced, and context and steps are added.
 
         A delegation that names no steps gets the most.
         """
-        more = most_steps if decision.kind == "delegate" and not decision.steps else decision.steps or 0
+        more = max_steps if decision.kind == "delegate" and not decision.steps else decision.steps or 0
         return Harness(
             decision.instruction or self.instruction,
             (*self.context, decision.context) if decision.context else self.context,
             self.tools if decision.tools is None else decision.tools,
-            min(self.steps + more, most_steps),
+            min(self.steps + more, max_steps),
         )
 
 
@@ -164,7 +164,7 @@ def _reporting(kind: Literal["finish", "revise", "stop"]) -> Callable[..., Repor
         values: dict[str, Any] | None = None,
     ) -> Report:
         asked = request if isinstance(request, str) else ", ".join(request)
-        return Report(state, Action(kind, scope, wants, asked, reason), Evidence(summary, values or {}))
+        return Report(state, Action(kind, scope, wants, asked, reason), Findings(summary, values or {}))
 
     return report
 

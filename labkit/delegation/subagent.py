@@ -1,7 +1,7 @@
 """A sub-agent works inside its harness until it hands back control. Its history outlasts a revision."""
 
 from labkit.delegation.calls import Call, Malformed, read_calls
-from labkit.delegation.protocol import REPORTS, Action, Decision, Evidence, Harness, Method, Report
+from labkit.delegation.protocol import REPORTS, Action, Decision, Findings, Harness, Method, Report
 from labkit.delegation.stage import Speaker, Stage, Voice, shorten
 from labkit.delegation.trace import Turn
 
@@ -18,9 +18,9 @@ class SubAgent:
     def left(self) -> int:
         return self.harness.steps - self.used
 
-    def equip(self, decision: Decision, most_steps: int) -> None:
+    def equip(self, decision: Decision, max_steps: int) -> None:
         """Tell it the parts of its harness that are new."""
-        old, new = self.harness, self.harness.revised(decision, most_steps)
+        old, new = self.harness, self.harness.revised(decision, max_steps)
         self.harness = new
         if decision.kind == "delegate" or new.tools != old.tools:
             self.voice.tell(*self.stage.tools(new.tools))
@@ -72,7 +72,7 @@ class SubAgent:
         """So that work is not lost with a sub-agent that cannot say what it did."""
         own = (turn for turn in self.stage.trace.turns if turn.speaker == self.voice.name)
         done = [f"{turn.meant} gave {turn.result:.200}" for turn in own if isinstance(turn.meant, Call)]
-        return Report("silent", Action("stop"), Evidence("; ".join(dict.fromkeys(done))))
+        return Report("silent", Action("stop"), Findings("; ".join(dict.fromkeys(done))))
 
 
 def _rules(method: Method) -> str:

@@ -6,7 +6,6 @@ kernels can share a folder. Keys are hashes: no prompt is stored.
 
 import json
 import logging
-import os
 import sqlite3
 import threading
 from collections import Counter, deque
@@ -19,7 +18,7 @@ from typing import Any, Literal, get_args
 import polars as pl
 
 from labkit.engine.failures import StopRun
-from labkit.paths import DATA, StrPath, check_version, creating, reading, replacing, user_folder
+from labkit.paths import DATA, StrPath, cache_folder, check_version, creating, reading, replacing
 
 log = logging.getLogger("labkit")
 
@@ -42,8 +41,7 @@ class Cache:
     ) -> None:
         if mode not in get_args(Mode):
             raise ValueError(f"mode must be one of {get_args(Mode)}, not {mode!r}.")
-        folder = folder or os.environ.get("LABKIT_CACHE") or user_folder() / "replies"
-        self.path = Path(folder).expanduser().resolve() / "cache.sqlite"
+        self.path = cache_folder(folder) / "cache.sqlite"
         self.mode = mode
         self.recordings = Path(recordings or DATA / "recordings")
         self.sources: dict[str, str] = {}  # for each key used: "recorded", "cached" or "live"

@@ -13,14 +13,14 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
-from tqdm.auto import tqdm
-
+from labkit.engine import consent
 from labkit.engine.backends import choose_backend
 from labkit.engine.budget import Budget, Meter
 from labkit.engine.cache import Cache
 from labkit.engine.failures import note_outage
 from labkit.engine.flights import Flights, flying, wait_for, when_all
 from labkit.engine.messages import Prompt, Tool
+from labkit.engine.progress import Progress
 from labkit.engine.requests import Reply, Request, check_size, digest, failure, make_requests
 from labkit.engine.source import Source
 from labkit.engine.thinking import THINKING_TOKENS
@@ -177,9 +177,14 @@ class Engine:
 
         return when_all(list(futures.values()), finish)
 
+    @property
+    def weights(self) -> str:
+        """The identity of the weights that it samples from now."""
+        return (self._trained or self.source).identity
+
     def key(self, request: Request) -> str:
         """Where the cache keeps this request's reply."""
-        return digest((self._trained or self.source).identity, self.options, *request.identity)
+        return digest(self.weights, self.options, *request.identity)
 
     def with_adapter(self, adapter: StrPath) -> Self:
         """Another engine with these settings, whose model has this LoRA adapter."""
@@ -211,6 +216,7 @@ class Engine:
         from labkit.engine.trainable import Trainable
 
         self.check_trainable()
+        consent.require(consent.Work(f"loading {self.model} to train it", self.model, tokens=0))
         if self.backend == "vllm" and not (lora_rank or self.source.adapter):
             if self.backend_is_fixed:
                 raise ValueError(
@@ -266,22 +272,33 @@ class Engine:
             asked = f"request {missing[0]} to {self.model}, which ends {ending!r}"
             first_miss = self._expects_recordings and not self._loaded and not self._trained
             self.cache.allow_live(asked, announce=first_miss)
+        if missing and consent.watcher:
+            consent.require(self._as_work([requests[key] for key in missing]))
         # Sorting puts prompts with a shared prefix, and the samples of one prompt, side by side.
         missing.sort(key=lambda key: [message["content"] for message in requests[key].messages])
         return done, {key: requests[key] for key in missing}
 
+    def _as_work(self, requests: Sequence[Request]) -> consent.Work:
+        """In process, the messages before the last are usually in the prefix KV cache."""
+        url = self._server["base_url"]
+        texts = [request.text if url else request.messages[-1]["content"] or "" for request in requests]
+        sizes = sum(map(len, texts)) // 4, sum(request.max_tokens for request in requests)
+        tokens, dollars = self._meter.worst_case(*sizes)
+        what = f"{len(requests):,} {'call' if len(requests) == 1 else 'calls'} to {self.model}"
+        return consent.Work(what, self.model, url, tokens, dollars if url else 0.0)
+
     def _run_batches(self, missing: dict[str, Request]) -> dict[str, Reply]:
         backend, queue, meter = self._load(), list(missing), self._meter
         done: dict[str, Reply] = {}
-        with tqdm(total=len(queue), desc=self.role, unit="reply", delay=3, leave=False) as progress:
+        with Progress(self.role, len(queue), "reply") as progress:
             while keys := queue[len(done) : len(done) + backend.batch_size]:
-                sizes = [backend.most_tokens(missing[key]) if self.budget.caps else (0, 0) for key in keys]
+                sizes = [backend.token_bounds(missing[key]) if self.budget.caps else (0, 0) for key in keys]
                 with self.budget.reserve([meter.worst_case(*size) for size in sizes]) as count:
                     replies = backend.complete([missing[key] for key in keys[:count]])
                     meter.spend(replies)
                 self._store(batch := dict(zip(keys[:count], replies, strict=True)))
                 done |= batch
-                progress.update(count)
+                progress.advance(count)
         return done
 
     def _ask_endpoint(self, backend: Any, key: str, request: Request, cancelled: threading.Event) -> Reply:
@@ -296,7 +313,7 @@ class Engine:
             self.cache.put({key: reply.stored() for key, reply in replies.items() if reply.status != "error"})
 
     def _deliver(self, requests: Sequence[Request], found: Sequence[Reply], flights: Flights) -> list[Reply]:
-        weights, meter = (self._trained or self.source).identity, self._meter
+        weights, meter = self.weights, self._meter
         replies = [
             replace(reply, cost=meter.cost(reply), request=request, weights=weights)
             for request, reply in zip(requests, found, strict=True)

@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
-
 from labkit.engine.failures import note_outage
+from labkit.engine.progress import Progress
 from labkit.engine.requests import Reply
 
 _GRACE = 2.0  # seconds for replies that are paid for to arrive, once a run has been stopped
@@ -28,7 +27,6 @@ Work = Callable[[threading.Event], Reply]
 class _Lane:
     """One engine's queue."""
 
-    progress: Any
     queue: SimpleQueue[tuple[str, Work, Future[Reply]] | None] = field(default_factory=SimpleQueue)
     threads: list[threading.Thread] = field(default_factory=list)
 
@@ -45,10 +43,13 @@ class Flights:
 
     def submit(self, engine: Hashable, role: str, concurrency: int, key: str, work: Work) -> Future[Reply]:
         if engine not in self._lanes:
-            self._lanes[engine] = _Lane(tqdm(total=0, desc=role, unit="reply", delay=3, leave=False))
+            if not self._lanes:
+                self._progress = Progress(role, 1, "reply").__enter__()
+                self._progress.total = 0  # it grows with each request
+            self._lanes[engine] = _Lane()
         lane, future = self._lanes[engine], Future[Reply]()
         self.unfinished[key] = future
-        lane.progress.total += 1
+        self._progress.total += 1
         lane.queue.put((key, work, future))
         if len(lane.threads) < concurrency:
             lane.threads.append(threading.Thread(target=self._serve, args=(lane,), daemon=True))
@@ -68,7 +69,8 @@ class Flights:
         for lane in self._lanes.values():
             for thread in lane.threads:
                 thread.join(max(0, deadline - time.monotonic()))
-            lane.progress.close()
+        if self._lanes:
+            self._progress.__exit__()
 
     def _serve(self, lane: _Lane) -> None:
         for key, work, future in iter(lane.queue.get, None):
@@ -76,7 +78,7 @@ class Flights:
                 if self._cancelled.is_set():
                     raise CancelledError
                 reply = work(self._cancelled)
-                lane.progress.update()
+                self._progress.advance()
             except BaseException as error:
                 if not self._cancelled.is_set():
                     self._error = error

@@ -78,7 +78,7 @@ _in_memory: WeakValueDictionary[tuple[object, ...], _Sampler] = WeakValueDiction
 class LocalBackend:
     def __init__(self, source: Source, trained: Trainable | None, load: Load, bfloat16: bool) -> None:
         self._codec, self._trained = Codec(source), trained
-        self.most_tokens = self._codec.most_tokens
+        self.token_bounds = self._codec.token_bounds
         bfloat16 = bfloat16 and has_bfloat16(load.device)
         key = trained or source.identity, load.torch_device, bfloat16, load.kv_cache
         self._sampler = _in_memory[key] = _in_memory.get(key) or _Sampler(source, trained, load, bfloat16)

@@ -101,7 +101,7 @@ class PackedDecoder:
         self.width = width = max(map(len, owns))
         # Each row's own tokens are padded on the left, so that every row writes to the same column.
         self.padding_b = self._tensor([width - len(own) for own in owns])
-        self.most_rows, self.room = rows, min(steps, _ROOM)
+        self.max_rows, self.room = rows, min(steps, _ROOM)
         own_bt = self._tensor([[0] * (width - len(own)) + own for own in owns])
         self.own_l2bgtd = [
             self._with_room(stored[:, :, own_bt].transpose(1, 2)) for stored in self.store_l2gtd
@@ -166,7 +166,7 @@ class PackedDecoder:
     def _with_room(self, own_2bgtd: Tensor) -> Tensor:
         """A copy with zeros for the next few steps, and for rows that may yet branch."""
         _, rows, heads, width, features = own_2bgtd.shape
-        roomy = own_2bgtd.new_zeros(2, min(self.most_rows, 4 * rows), heads, width + self.room, features)
+        roomy = own_2bgtd.new_zeros(2, min(self.max_rows, 4 * rows), heads, width + self.room, features)
         roomy[:, :rows, :, :width] = own_2bgtd
         return roomy
 

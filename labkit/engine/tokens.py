@@ -92,7 +92,7 @@ class Codec:
             read_calls,
         )
 
-    def most_tokens(self, request: Request) -> tuple[int, int]:
+    def token_bounds(self, request: Request) -> tuple[int, int]:
         """The prompt's tokens, and the most that the reply could have."""
         sample = self.prepare(request)
         if isinstance(sample, Reply):

@@ -115,7 +115,7 @@ class VllmBackend:
         self._server = _running[load.key] = _running.get(load.key) or _Server(load, vllm_options)
         self._server.join(load)
         self._release = weakref.finalize(self, self._server.leave)
-        self.most_tokens = self._codec.most_tokens
+        self.token_bounds = self._codec.token_bounds
         self._trained, self._identity = trained, trained.first_identity if trained else None
         self._lora: Any = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None

@@ -2,56 +2,32 @@
 
 import csv
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from labkit.lab.stats import Interval
+import polars as pl
+
+from labkit.lab.verdicts import Contrast as Contrast
+from labkit.lab.verdicts import Finding as Finding
+from labkit.lab.verdicts import Premise as Premise
 from labkit.paths import DATA, StrPath, read_document, write_document
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 EVIDENCE = ("public-logs", "pretrained", "nano", "simulation")
+ROLES = ("control", "replication")
 SWEEP_FILE = "sweep.json"
 EARLIER = "earlier"  # in a notebook's folder of results, it keeps those that a later run replaced
-MIN_TASKS = 20  # below this a bootstrap interval is too narrow to trust
 Row = dict[str, Any]
 SCHEMA: dict[str, Any] = dict.fromkeys(["id", "paper", "statement", "reported"], str)
 SCHEMA |= dict.fromkeys(["estimate", "low", "high"], float) | {"n": int, "seeds": int, "verdict": str}
 SCHEMA |= {"evidence": str, "models": list[str], "data": str, "scale": str, "note": str}
-
-
-@dataclass(frozen=True)
-class Contrast:
-    """A claim holds if the measured quantity is above `above`. A negative bound is a "no worse" margin.
-
-    A `censored` measurement understates the quantity, so it can support the claim but not contradict it.
-    """
-
-    what: str
-    interval: Interval
-    above: float = 0.0
-    censored: bool = False
-
-    @property
-    def verdict(self) -> str:
-        if self.interval.n >= MIN_TASKS and self.interval.low > self.above:
-            return "supported"
-        if self.interval.n >= MIN_TASKS and self.interval.high < self.above and not self.censored:
-            return "contradicted"
-        return "inconclusive"
-
-    def __str__(self) -> str:
-        return f"{self.what} (needs > {self.above:g}): {'at least ' * self.censored}{self.interval:.2f}"
-
-
-def verdict(contrasts: Sequence[Contrast]) -> str:
-    """A claim with several parts needs them all, and fails with any one."""
-    verdicts = {contrast.verdict for contrast in contrasts}
-    if len(verdicts) > 1:
-        return "contradicted" if "contradicted" in verdicts else "inconclusive"
-    return verdicts.pop() if verdicts else "not run"
+_PREMISE: dict[str, Any] = {"what": pl.String, "on": pl.String, "met": pl.Boolean}
+_PREMISE |= dict.fromkeys(["estimate", "low", "high", "at_least"], pl.Float64)
+SCHEMA |= {"role": str, "premises": pl.List(pl.Struct(_PREMISE))}
+SCHEMA |= {"contrast": str, "bound": float, "missing": float}
 
 
 @cache
@@ -60,18 +36,37 @@ def statements() -> dict[str, Row]:
         return {row["id"]: row for row in csv.DictReader(file, delimiter="\t")}
 
 
-def make_row(claim: str, contrasts: Sequence[Contrast] = (), **details: Any) -> Row:
-    """The first contrast gives the row's numbers."""
+def make_row(claim: str, finding: Finding | None = None, *, note: str = "", **details: Any) -> Row:
+    """The row's numbers are those of a contrast that decides its verdict. Its note gives every contrast."""
     if claim not in statements() and not details.get("statement"):
         raise ValueError(f"The lab lists no claim {claim!r}. For one of your own, give its statement.")
-    stated = statements().get(claim, {"id": claim, "paper": "", "statement": "", "reported": ""})
-    numbers = dict.fromkeys(("estimate", "low", "high", "n", "seeds"))
-    if contrasts:
-        numbers = {
-            name: round(v, 4) if math.isfinite(v) else None for name, v in vars(contrasts[0].interval).items()
-        }
-    blank: Row = {"evidence": None, "models": [], "data": None, "scale": None, "note": ""}
-    return stated | numbers | {"verdict": verdict(contrasts)} | blank | details
+    for name, allowed in (("evidence", EVIDENCE), ("role", ROLES)):
+        if name in details and details[name] not in allowed:
+            raise ValueError(f"{name} must be one of {allowed}, not {details[name]!r}.")
+    finding = finding or Finding()
+    row = dict.fromkeys(SCHEMA) | {"id": claim, "paper": "", "reported": "", "models": [], "premises": []}
+    row |= statements().get(claim, {}) | {"verdict": finding.verdict, "note": note}
+    if finding.contrasts:
+        first = (finding.contrasts if finding.absent else finding.ordered)[0]
+        row |= {"contrast": first.what, "bound": float(first.above)}
+        row["note"] = f"{first.what}: not measured. {finding.absent}"
+    if finding.contrasts and not finding.absent:
+        row |= {name: _rounded(value) for name, value in vars(first.interval).items()}
+        row |= {"missing": _rounded(finding.missing), "premises": list(map(_premise_row, finding.premises))}
+        row["note"] = " ".join(
+            filter(None, ["; ".join(map(str, finding.ordered)) + ".", finding.reason, note])
+        )
+    return row | details
+
+
+def _premise_row(premise: Premise) -> Row:
+    ends = {end: _rounded(getattr(premise.value, end, None)) for end in ("low", "high")}
+    row = {"what": premise.what, "estimate": _rounded(premise.estimate), **ends}
+    return row | {"at_least": float(premise.at_least), "on": premise.on, "met": premise.met}
+
+
+def _rounded(value: float | None) -> float | None:
+    return round(value, 4) if value is not None and math.isfinite(value) else None
 
 
 def write_rows(path: StrPath, rows: list[Row]) -> None:
@@ -79,7 +74,21 @@ def write_rows(path: StrPath, rows: list[Row]) -> None:
 
 
 def read_rows(path: StrPath) -> list[Row]:
-    return read_document(path, "claims", FORMAT_VERSION)["rows"]
+    document = read_document(path, "claims", FORMAT_VERSION)
+    return [_from_version_1(row) if document["version"] == 1 else row for row in document["rows"]]
+
+
+def _from_version_1(row: Row) -> Row:
+    """Its note begins with its contrast and bound. It keeps its verdict, and has no role or premises."""
+    found = re.match(r"(.*?)(?: \(needs > (\S+)\): |: not measured\.)", row["note"])
+    contrast, bound = found.groups() if found else (None, None)
+    return row | {
+        "role": None,
+        "premises": [],
+        "contrast": contrast,
+        "bound": bound and float(bound),
+        "missing": None,
+    }
 
 
 def ledger(folders: Sequence[StrPath] = ()) -> list[Row]:
@@ -116,10 +125,12 @@ def format_numbers(row: Row) -> str:
 
 
 def format_table(rows: Sequence[Row]) -> str:
-    lines = [("claim", "verdict", "estimate [95% interval]", "evidence", "what was measured")]
+    lines = [("claim", "verdict", "estimate [95% interval]", "role", "evidence", "what was measured")]
     for row in rows:
-        about = row["note"].partition(": ")[0].partition(". ")[0] or row["statement"]
-        lines.append((row["id"], row["verdict"], format_numbers(row), row["evidence"] or "", about))
+        about = row["contrast"] or row["statement"]
+        lines.append(
+            (row["id"], row["verdict"], format_numbers(row), row["role"] or "", row["evidence"] or "", about)
+        )
     return align(lines)
 
 

@@ -6,7 +6,6 @@ import os
 import shlex
 import signal
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -37,8 +36,9 @@ def lab(
 
 
 # typer has no repeated option of two values, so `-p NAME VALUE` arrives among the arguments.
-@app.command(context_settings={"ignore_unknown_options": True})
+@app.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
 def run(
+    context: typer.Context,
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[NOTEBOOK]... [-p NAME VALUE]...")] = None,
     scale: Scale = None,
     live: Live = False,
@@ -49,14 +49,26 @@ def run(
     refresh: Annotated[
         bool, typer.Option("--refresh", help="Update the committed notebooks and results.")
     ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and stop.")] = False,
+    show_help: Annotated[bool, typer.Option("--help", help="Show this message and exit.")] = False,
 ) -> None:
-    """Execute notebooks, by path, number or name, and print their claims. -p sets a notebook parameter."""
+    """Execute notebooks, by path, number or name, and print their claims. -p sets a notebook's setting.
+
+    With a notebook, --help lists its settings.
+    """
     from labkit.lab import claims, notebooks
-    from labkit.lab.results import Results, describe_sources
-    from labkit.lab.run import met_outage, new_folder
+    from labkit.lab.execute import execute_all
+    from labkit.lab.run import new_folder
     from labkit.paths import SHIPPED
 
     names, [values] = _split_arguments(arguments or [], "-p")
+    if show_help:
+        print(
+            context.get_help(),
+            *(notebooks.Notebook.read(p).help() for p in notebooks.find(names) if names),
+            sep="\n\n",
+        )
+        return
     paths, flags = notebooks.find(names), _as_parameters(scale, live, replay_only)
     if refresh and (values or scale not in (None, "cpu")):
         raise ValueError("--refresh commits results, so it takes the cpu scale and default parameters.")
@@ -64,28 +76,27 @@ def run(
         path.resolve().parent != SHIPPED / "notebooks" or SHIPPED.name == "_shipped" for path in paths
     ):
         raise ValueError("--refresh works on the notebooks of a labkit checkout.")
-    folder = Path(out or values.get("out") or new_folder()).expanduser()
-    failed = False
-    for path, own in notebooks.share_out(paths, values | flags | {"out": str(folder)}).items():
-        print(f"Running {path.stem} ...", flush=True)
-        started, results = time.monotonic(), folder / path.stem
-        if problem := notebooks.execute(path, own, folder):
-            print(
-                f"{path.stem} failed. {problem}\nIts output so far is in {results / path.name}",
-                file=sys.stderr,
-            )
+    folder, chosen = (
+        Path(out or values.get("out") or new_folder()).expanduser(),
+        list(map(notebooks.Notebook.read, paths)),
+    )
+    jobs = notebooks.share_out(chosen, values | flags | {"out": str(folder)})
+    plans = [notebook.plan(jobs[notebook.path]) for notebook in chosen]
+    for path, plan in zip(paths, plans, strict=True):
+        if plan or dry_run:
+            print(plan or f"{path.stem} has no settings class, so it has no plan.", end="\n\n", flush=True)
+        if plan and dry_run and plan.settings.scale == "gpu":
+            print(plan.memory(), end="\n\n")
+    if dry_run:
+        return
+    failed, all_replay = False, all(plan and plan.is_replay for plan in plans)
+    for path, problem, seconds in execute_all(jobs, folder, side_by_side=all_replay):
+        if problem:
+            kept = folder / path.stem / path.name
+            print(f"{path.stem} failed. {problem}\nIts output so far is in {kept}", file=sys.stderr)
             failed = True
-        elif (results / "run.json").exists():
-            sources = Results(results).summary["sources"]
-            print(f"  {time.monotonic() - started:.0f} s. {describe_sources(sources)}")
-            if met_outage(results):
-                print("  An endpoint left some requests unanswered. Run it again to fill them in.")
-            if refresh and any(
-                row["verdict"] == "not run" for row in claims.ledger([results]) if row["scale"]
-            ):
-                raise ValueError(f"{path.stem} has claims that were not run, so it was not refreshed.")
-            if refresh:
-                notebooks.refresh(path, results)
+        elif (folder / path.stem / "run.json").exists():
+            _close(path, folder / path.stem, seconds, refresh)
     finished = [folder / path.stem for path in paths if (folder / path.stem / "claims.json").exists()]
     if rows := [row for row in claims.ledger(finished) if row["scale"]] if finished else []:
         print(f"\n{claims.format_table(rows)}")
@@ -245,6 +256,20 @@ def fetch(
     if problems:
         raise ValueError(f"{len(problems)} public files are missing. The first: {problems[0]}")
     print("Everything asked for is on this machine.")
+
+
+def _close(notebook: Path, results: Path, seconds: float, commit: bool) -> None:
+    from labkit.lab.refresh import refresh
+    from labkit.lab.results import Results, describe_sources
+
+    finished = Results(results)
+    print(f"{notebook.stem}: {seconds:.0f} s. {describe_sources(finished.summary['sources'])}", flush=True)
+    if finished.summary.get("outage"):
+        print("  An endpoint left some requests unanswered. Run it again to fill them in.")
+    if commit and any(row["verdict"] == "not run" and row["missing"] is None for row in finished.claims):
+        raise ValueError(f"{notebook.stem} has claims that were not measured, so it was not refreshed.")
+    if commit:
+        refresh(notebook, results)
 
 
 def _as_parameters(scale: str | None, live: bool, replay_only: bool) -> dict[str, str]:

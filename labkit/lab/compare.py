@@ -22,9 +22,7 @@ def compare(first: StrPath, second: StrPath, *, by: Sequence[str] = (), value: s
         pairs = {" and ".join([*runs[0], *runs[1]]): (*runs[0].values(), *runs[1].values())}  # type: ignore[dict-item]
     if not pairs:
         raise ValueError(f"The runs share no notebook: {list(runs[0])} and {list(runs[1])}.")
-    columns = {
-        column for a, _ in pairs.values() for name in a.record_names for column in a.records(name).columns
-    }
+    columns = {column for a, _ in pairs.values() for name in a.record_names for column in a.columns(name)}
     if unknown := [column for column in {*by, value} - {"score"} if column not in columns]:
         raise ValueError(f"No record has a column {unknown[0]!r}. There are: {', '.join(sorted(columns))}.")
     parts = [f"A: {first}\nB: {second}"]

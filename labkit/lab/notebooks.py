@@ -1,21 +1,18 @@
-"""Find notebooks, execute them with papermill, and refresh the committed copies."""
+"""Find notebooks, and read their parameters and plans without executing them."""
 
-import logging
-import os
+import re
 import shutil
-import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import nbformat
 
 from labkit.lab import parameters
-from labkit.lab.results import set_aside
-from labkit.paths import SHIPPED, replacing
-
-RUNNING = "LABKIT_NOTEBOOK"  # tells the kernel its file's name, so that a copy keeps its results apart
-_WIDGET = "application/vnd.jupyter.widget-view+json"
+from labkit.lab.plan import Plan
+from labkit.lab.settings import Config, show
+from labkit.paths import SHIPPED
 
 
 def find(wanted: Sequence[str]) -> list[Path]:
@@ -36,100 +33,64 @@ def find(wanted: Sequence[str]) -> list[Path]:
     return list(dict.fromkeys(paths)) or numbered
 
 
-def schema(path: Path) -> dict[str, str]:
-    """The type of each parameter that a notebook declares."""
-    cells = nbformat.read(path, as_version=4).cells
-    return parameters.declared(
-        "\n".join(c.source for c in cells if "parameters" in c.metadata.get("tags", []))
-    )
+@dataclass(frozen=True)
+class Notebook:
+    """`declared` are the parameters in its cell. It has a `config` if it calls `Run(name, globals())`."""
 
+    path: Path
+    declared: parameters.Schema
+    config: Config | None
+    defaults: dict[str, Any]  # the cell's values
 
-def share_out(paths: Sequence[Path], values: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
-    """Each notebook's own checked parameters. One that no notebook declares is an error, `out` aside."""
-    schemas = {path: schema(path) for path in paths}
-    known = {name: annotation for own in schemas.values() for name, annotation in own.items()}
-    parameters.check({name: value for name, value in values.items() if name not in {*known, "out"}}, known)
-    return {
-        path: parameters.check({k: v for k, v in values.items() if k in own}, own)
-        for path, own in schemas.items()
-    }
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+        source = "\n".join(cell.source for cell in cells if "parameters" in cell.metadata.get("tags", []))
+        call = re.search(r"\bRun\(\s*[\"'](.+?)[\"'],\s*globals\(\)\s*\)", "\n".join(c.source for c in cells))
+        declared, config = parameters.declared(source), Config.find(call[1], path) if call else None
+        return cls(path, declared, config and config.declaring(declared), parameters.literals(source))
 
+    @property
+    def schema(self) -> parameters.Schema:
+        own = {name: kind for name, kind in self.declared.items() if kind is not Any}
+        return self.declared | (self.config.schema if self.config else {}) | own
 
-def execute(path: Path, values: Mapping[str, Any], out: Path) -> str | None:
-    """Run a notebook into `out/<its name>/`, and return what went wrong, if anything."""
-    import papermill
-    from nbclient.exceptions import DeadKernelError
+    def check(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The values with their types, if the notebook's settings allow them."""
+        checked = parameters.check(values, self.schema)
+        self.plan(checked)
+        return checked
 
-    result = out / path.stem / path.name
-    result.parent.mkdir(parents=True, exist_ok=True)
-    set_aside(result.parent, *[result.name] * (result.resolve() != path.resolve()))
-    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, whatever else is registered
-    os.environ[RUNNING] = path.stem
-    logging.getLogger("papermill").setLevel(logging.ERROR)  # it would repeat all that the kernel prints
-    # papermill fills in {fields} in a path.
-    source, target = (str(p).replace("{", "{{").replace("}", "}}") for p in (path, result))
-    try:
-        papermill.execute_notebook(
-            source,
-            target,
-            dict(values),
-            kernel_name="python3",
-            language="python",
-            progress_bar=sys.stderr.isatty(),
-            log_output=True,
-            stderr_file=sys.stderr,
-            extra_arguments=["--log-level=ERROR"],
+    def plan(self, values: Mapping[str, Any]) -> Plan | None:
+        if not self.config:
+            return None
+        return Plan(self.path.stem, self.config, self.config.resolve({**self.defaults, **values}))
+
+    def help(self) -> str:
+        rows = (
+            self.config.help()
+            if self.config
+            else [(n, show(self.defaults.get(n)), "") for n in self.declared]
         )
-    except papermill.PapermillExecutionError as error:
-        return f"{error.ename}: {error.evalue}"
-    except DeadKernelError:
-        return "The kernel died, perhaps for lack of memory."
-    finally:
-        del os.environ[RUNNING]
-    return None
+        lines = [f"Settings of {self.path.stem}, for -p NAME VALUE, with their defaults:"]
+        for name, default, about in rows:
+            lines += [f"  {name} = {default}", *[f"      {about}"] * bool(about)]
+        return "\n".join(lines)
 
 
-def refresh(path: Path, folder: Path) -> None:
-    """Replace a checkout's notebook, figures, ledger rows and recording by those of a finished run."""
-    from labkit.lab import claims, plots
-
-    notebook = nbformat.read(folder / path.name, as_version=4)
-    notebook.cells = [
-        cell for cell in notebook.cells if "injected-parameters" not in cell.metadata.get("tags", [])
-    ]
-    # Stored widget state stops GitHub from rendering a notebook, and papermill's metadata holds paths.
-    notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
-    for cell in notebook.cells:
-        cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
-        for output in list(cell.get("outputs", [])):
-            if _WIDGET in output.get("data", {}) and "%|" in output.data.get("text/plain", "")[:80]:
-                cell.outputs.remove(output)  # a progress bar
-            elif _WIDGET in output.get("data", {}):
-                output.data = {"text/plain": "[Run this cell in JupyterLab to use the widget.]"}
-    with replacing(path) as scratch:
-        nbformat.write(notebook, scratch)
-    root = path.parent.parent
-    for old in (root / "figures").glob(f"{path.stem[:2]}_*.png"):
-        old.unlink()
-    copies = {
-        figure: root / "figures" / f"{path.stem[:2]}_{figure.name}" for figure in folder.glob("figures/*.png")
-    }
-    copies[folder / "claims.json"] = root / "data" / "ledger" / f"{path.stem}.json"
-    copies[folder / "recording.parquet"] = root / "data" / "recordings" / f"{path.stem}.parquet"
-    for source, target in copies.items():
-        with replacing(target) as scratch:
-            shutil.copyfile(source, scratch)
-    shutil.rmtree(models := root / "data" / "recordings" / path.stem, ignore_errors=True)
-    if (folder / "recording").exists():
-        shutil.copytree(folder / "recording", models)
-    plots.save(plots.ledger(claims.ledger()), root / "figures" / "ledger.png")
+def share_out(notebooks: Sequence[Notebook], values: Mapping[str, Any]) -> dict[Path, dict[str, Any]]:
+    """Each notebook's own checked parameters. One that no notebook declares is an error, `out` aside."""
+    known = dict.fromkeys(name for notebook in notebooks for name in notebook.schema)
+    parameters.refuse_unknown([name for name in values if name != "out"], known)
+    return {n.path: n.check({k: v for k, v in values.items() if k in n.schema}) for n in notebooks}
 
 
 def copy_lab(folder: Path) -> list[Path]:
-    """Copy the notebooks that `folder` does not have yet, and return them."""
+    """Copy the notebooks and settings that `folder` does not have yet, and return the notebooks."""
     copied = []
-    for source in sorted([*SHIPPED.glob("notebooks/*.ipynb"), *SHIPPED.glob("notebooks/tools/*.ipynb")]):
+    patterns = "*.ipynb", "tools/*.ipynb", "configs/*/*.py", "configs/*/*.yaml"
+    for source in sorted(path for pattern in patterns for path in (SHIPPED / "notebooks").glob(pattern)):
         if not (target := folder / source.relative_to(SHIPPED)).exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             copied.append(shutil.copyfile(source, target))
-    return copied
+    return [path for path in copied if path.suffix == ".ipynb"]

@@ -1,6 +1,6 @@
-"""Check a notebook's parameters, which papermill passes as loosely typed text and never refuses.
+"""Give a parameter its declared type, at every depth, whether it was typed as text or came as a value.
 
-The annotations in the `parameters` cell are the schema, both for `labkit run` and inside the kernel.
+papermill passes loosely typed text and refuses nothing, so `labkit run` and the kernel both check here.
 """
 
 import ast
@@ -8,84 +8,121 @@ import difflib
 import math
 import re
 import runpy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 import yaml
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from labkit.engine.backends import check_url
 
 SCALES = ("smoke", "cpu", "gpu")
+Schema = dict[str, Any]  # each parameter's type
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, object)}
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NOTHING = ("None", "null", "~")
 
 
 class Typed(str):
-    """Text from a command line. For a parameter of no known type, it is read as the value that it spells."""
+    """Text with no quotes round it. Where no type is declared, it is read as the value that it spells."""
 
 
-def split_values(name: str, text: str) -> list[Typed]:
-    """A YAML list, with or without its brackets. Each value stays as typed until its type is known."""
+def read_yaml(text: str) -> Any:
+    """Lists and mappings whose values stay as typed. YAML would read 1e-3 as text, and 010 as eight."""
+
+    def build(node: yaml.Node | None) -> Any:
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            pairs = {str(build(key)): build(item) for key, item in node.value}
+            if len(pairs) < len(node.value):
+                raise yaml.YAMLError(
+                    f"A name is given twice in the mapping on line {node.start_mark.line + 1}."
+                )
+            return dict(pairs.pop("<<", {})) | pairs
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else Typed(node.value or "null")
+        return None
+
+    return build(yaml.compose(text))
+
+
+def split_values(name: str, text: str) -> list[Any]:
+    """A YAML list, with or without its brackets."""
     for written in (text, f"[{text}]"):
         with suppress(yaml.YAMLError):
-            if isinstance(listed := yaml.compose(written), yaml.SequenceNode):
-                return [
-                    Typed(
-                        item.value
-                        if item.id == "scalar"
-                        else written[item.start_mark.index : item.end_mark.index]
-                    )
-                    for item in listed.value
-                ]
+            if isinstance(listed := read_yaml(written), list):
+                return listed
     raise ValueError(f"The values of {name!r} must be a YAML list, with or without its brackets.")
 
 
-def declared(cell: str) -> dict[str, str]:
-    """The type of each parameter in a cell's source.
-
-    papermill cannot read `|`, so a union is written "str or dict", and a default of None allows None.
-    """
+def declared(cell: str) -> Schema:
+    """The parameters in a cell's source. One with no annotation has any type."""
     types = {}
     for node in _statements(cell):
         if isinstance(node, ast.AnnAssign) and node.value:
-            optional = " | None" if ast.unparse(node.value) == "None" else ""
-            types[ast.unparse(node.target)] = (
-                ast.unparse(node.annotation).strip("'").replace(" or ", " | ") + optional
-            )
+            types[ast.unparse(node.target)] = as_type(ast.unparse(node.annotation).strip("'"))
         elif isinstance(node, ast.Assign):
-            types[ast.unparse(node.targets[0])] = "object"
+            types[ast.unparse(node.targets[0])] = Any
     return types
 
 
-def check(values: Mapping[str, Any], annotations: Mapping[str, str]) -> dict[str, Any]:
-    """The values with their declared types, or an error that names the parameter."""
-    for name in values.keys() - annotations.keys():
-        close = difflib.get_close_matches(name, annotations, n=1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"The parameters are: {', '.join(annotations)}."
+def literals(cell: str) -> dict[str, Any]:
+    """The values in a cell's source, where they are written out."""
+    values = {}
+    for node in _statements(cell):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            with suppress(ValueError):
+                target = node.target if isinstance(node, ast.AnnAssign) else node.targets[0]
+                values[ast.unparse(target)] = ast.literal_eval(node.value)
+    return values
+
+
+def as_type(annotation: Any) -> Any:
+    """papermill cannot read `|`, so a cell writes a union as "str or dict"."""
+    text = spell_type(annotation).replace(" or ", " | ")
+    if not set(re.findall(r"\w+", text)) <= {*_TYPES, "None"}:
+        return Any
+    return eval(text, {"__builtins__": _TYPES})
+
+
+def spell_type(kind: Any) -> str:
+    if get_origin(kind) in (Union, UnionType):
+        return " or ".join(spell_type(one) for one in get_args(kind) if one is not NoneType)
+    if get_origin(kind) is Literal:
+        return "one of " + ", ".join(get_args(kind))
+    if get_args(kind) and Any not in get_args(kind):
+        return f"{get_origin(kind).__name__}[{', '.join(map(spell_type, get_args(kind)))}]"
+    return kind if isinstance(kind, str) else getattr(kind, "__name__", str(kind))
+
+
+def refuse_unknown(names: Collection[str], known: Collection[str]) -> None:
+    for name in (name for name in names if name not in known):
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"The parameters are: {', '.join(known)}."
         raise ValueError(f"Unknown parameter {name!r}. {hint}")
-    checked = {name: _convert(name, value, annotations[name]) for name, value in values.items()}
+
+
+def check(values: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The values with their declared types, or an error that names the parameter. None leaves one unset."""
+    refuse_unknown(values, schema)
+    checked = {}
+    for name, value in values.items():
+        kind = Literal[SCALES] if name == "scale" else schema[name]
+        try:
+            is_unset = value is None or (isinstance(value, str) and value in _NOTHING[:2])
+            checked[name] = None if is_unset and name != "scale" else _convert(value, kind)
+        except (ValueError, yaml.YAMLError):
+            wanted = spell_type(kind)
+            shown = f", not {value!r:.80}" if "dict" not in wanted else ""  # a mapping may hold a secret
+            wanted += ", 0 or more" if re.search("int|float", wanted) else ""
+            raise ValueError(f"The parameter {name!r} must be {wanted}{shown}.") from None
     _refuse_secrets(checked)
-    if checked.get("scale", "cpu") not in SCALES:
-        raise ValueError(
-            f"The parameter 'scale' must be one of {', '.join(SCALES)}, not {checked['scale']!r}."
-        )
     return checked
-
-
-def from_kernel(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """The checked parameters of the running notebook, found through IPython's history of cells."""
-    cells = namespace.get("In", [])
-    start = max(
-        (index for index, cell in enumerate(cells) if declared(cell).get("scale") == "str"), default=None
-    )
-    if start is None:
-        raise ValueError("Run the parameters cell first. It must declare `scale: str`.")
-    annotations = declared(cells[start])
-    injected = [cell for cell in cells[start + 1 : start + 2] if cell.startswith("# Parameters")]
-    given = declared("".join(injected))
-    return check({name: namespace.get(name) for name in [*annotations, *given]}, annotations)
 
 
 def load_code(reference: str, kind: Any = Callable) -> Any:
@@ -108,44 +145,55 @@ def load_grader(reference: str | None) -> Any:
 def _statements(cell: str) -> list[ast.stmt]:
     try:
         return ast.parse(cell).body
-    except SyntaxError:  # the history keeps mistyped cells too
+    except SyntaxError:  # executing the cell will say where
         return []
 
 
-def _convert(name: str, value: Any, annotation: str) -> Any:
-    kinds = annotation.split(" | ")
-    if "object" in kinds or not set(re.findall(r"\w+", annotation)) <= {*_TYPES, "None"}:
-        return _spelt(str(value)) if isinstance(value, Typed) else value
-    adapter: TypeAdapter[Any] = TypeAdapter(eval(annotation, {"__builtins__": _TYPES}))
-    try:
-        if isinstance(value, str):
-            value = str(value)
-            if value in ("None", "null") and "None" in kinds:
-                return None
-            if value.lstrip().startswith(("[", "{")) and any(
-                kind.startswith(("list", "dict")) for kind in kinds
-            ):
-                value = yaml.safe_load(value)
-        elif (
-            type(value) in (int, float) and kinds[0] == "str"
-        ):  # papermill reads a folder named 2024 as a number
-            value = str(value)
-        if not isinstance(value, bool) or "bool" in kinds:
-            value = adapter.validate_python(value)
-            if type(value) not in (int, float) or 0 <= value < math.inf:
-                return value
-    except (ValidationError, yaml.YAMLError):
-        pass
-    wanted = annotation + (", 0 or more" if {"int", "float"} & set(kinds) else "")
-    shown = f", not {value!r:.80}" if "dict" not in annotation else ""  # a mapping may hold a secret
-    raise ValueError(f"The parameter {name!r} must be {wanted}{shown}.")
+def _convert(value: Any, kind: Any) -> Any:
+    options = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    if Any in options or object in options:
+        return _as_spelt(value)
+    if NoneType in options and (value is None or (isinstance(value, Typed) and value in _NOTHING)):
+        return None
+    containers = {get_origin(option) or option: get_args(option) for option in options}
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and {list, dict} & containers.keys():
+        value = read_yaml(str(value))
+    if isinstance(value, list | tuple | range) and list in containers:
+        return [_convert(item, (containers[list] or [Any])[0]) for item in value]
+    if isinstance(value, dict) and dict in containers:
+        key_kind, item_kind = containers[dict] or (Any, Any)
+        return {_convert(key, key_kind): _convert(item, item_kind) for key, item in value.items()}
+    # papermill reads a folder named 2024 as a number.
+    if isinstance(value, str | Path) or (type(value) in (int, float) and options[0] is str):
+        value = str(value)
+    if isinstance(value, bool) and bool not in options:
+        raise ValueError("A flag is not a number.")
+    value = _adapter(kind).validate_python(value)
+    if type(value) in (int, float) and not 0 <= value < math.inf:
+        raise ValueError("It is out of range.")
+    return value
 
 
-def _spelt(text: str) -> Any:
+@lru_cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _as_spelt(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_spelt(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _as_spelt(item) for key, item in value.items()}
+    if not isinstance(value, Typed):
+        return value
+    text = str(value)
+    if text in _NOTHING or text.lower() in _WORDS:
+        return _WORDS.get(text.lower())
     with suppress(ValueError, SyntaxError, yaml.YAMLError):
-        value = yaml.safe_load(text) if text.startswith(("[", "{")) else ast.literal_eval(text)
-        if isinstance(value, int | float | list | dict | None):
-            return value
+        if text.startswith(("[", "{")):
+            return _as_spelt(read_yaml(text))
+        if isinstance(number := ast.literal_eval(text), int | float):
+            return number
     return text
 
 

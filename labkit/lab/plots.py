@@ -4,7 +4,6 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import product
 from typing import Any
 
 import polars as pl
@@ -15,8 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from labkit.lab.claims import EVIDENCE, Row
+from labkit.lab.claims import Row
 from labkit.lab.stats import Interval
+from labkit.lab.verdicts import MEANINGS
 from labkit.paths import StrPath, replacing
 
 PALETTE = sns.color_palette("colorblind")
@@ -25,6 +25,12 @@ VERDICTS: dict[str, dict[str, Any]] = {
     "supported": {"color": PALETTE[0], "marker": "o"},
     "contradicted": {"color": PALETTE[3], "marker": "X"},
     "inconclusive": {"color": PALETTE[7], "marker": "s"},
+    "premise not met": {"color": PALETTE[1], "marker": "D", "fillstyle": "none"},
+    "not run": {"color": "0.3", "marker": "_"},
+}
+_ROLE_COLUMNS = {
+    "control": (0.7, ("Controls", "Does the method work in a\nworld that was built for it?")),
+    "replication": (0.9, ("Replications", "Does it work on real logs, or on\ntasks not shaped to suit it?")),
 }
 
 
@@ -40,9 +46,10 @@ def use_theme() -> None:
     size = {"figure.figsize": (7.5, 4), "figure.dpi": 90, "figure.constrained_layout.use": True}
     sns.set_theme(style="whitegrid", palette=PALETTE, font_scale=0.9, rc=text | size | {"grid.color": "0.92"})
     pl.Config(
-        tbl_rows=24,
-        tbl_cols=12,
-        fmt_str_lengths=90,
+        tbl_rows=40,
+        tbl_cols=20,
+        fmt_str_lengths=10_000,
+        fmt_table_cell_list_len=100,
         tbl_hide_dataframe_shape=True,
         tbl_hide_column_data_types=True,
     )
@@ -85,28 +92,53 @@ def verdict_legend(figure: Figure, title: str) -> None:
 
 
 def ledger(rows: Sequence[Row]) -> Figure:
-    """A line for each claim, with a mark for each of its verdicts under that verdict's kind of evidence."""
+    """A line for each claim, with a mark for each measurement under its role."""
     use_theme()
-    lines = {
-        row["id"]: f"{row['id']}  {textwrap.shorten(row['statement'], 116, placeholder='…')}" for row in rows
-    }
-    papers = list({row["id"]: row["paper"] for row in rows}.values())
-    figure = Figure(figsize=(11, 1.2 + 0.215 * len(lines)))
-    ax = figure.subplots()
-    for (y, claim), (x, evidence) in product(enumerate(lines), enumerate(EVIDENCE)):
-        own = [r for r in rows if (r["id"], r["evidence"]) == (claim, evidence) and r["verdict"] in VERDICTS]
-        for n, row in enumerate(own):
-            ax.plot(x + min(0.2, 0.9 / len(own)) * (n - (len(own) - 1) / 2), y, **VERDICTS[row["verdict"]])
-    for paper in list(dict.fromkeys(papers))[::2]:
-        first = papers.index(paper) - 0.5
-        ax.axhspan(first, first + papers.count(paper), color="0.94", zorder=0)
-    ax.set(xticks=range(len(EVIDENCE)), xticklabels=EVIDENCE, xlim=(-0.5, len(EVIDENCE) - 0.5))
-    ax.set(yticks=range(len(lines)), yticklabels=list(lines.values()), ylim=(len(lines) - 0.5, -0.5))
-    ax.tick_params(
-        labeltop=True, labelbottom=False, labelleft=False, labelright=True, length=0, labelsize=8.5
+    figure = Figure(figsize=(11.5, 1))
+    ax, y = figure.subplots(), 0.0
+    for paper in dict.fromkeys(row["paper"] for row in rows):
+        ax.axhline(y + 0.1, color="0.75", linewidth=0.8)
+        ax.text(0, y + 0.85, paper or "Your own claims", weight="bold", va="center", size=10)
+        y += 1.35
+        for claim, statement in {
+            row["id"]: row["statement"] for row in rows if row["paper"] == paper
+        }.items():
+            lines = textwrap.wrap(statement, 92) or [""]
+            middle, y = y + 0.4 * len(lines) + 0.1, y + 0.8 * len(lines) + 0.2
+            ax.text(0, middle, claim, va="center", size=8.5, color="0.35")
+            ax.text(0.05, middle, "\n".join(lines), va="center", size=8.5)
+            for role, (x, _) in _ROLE_COLUMNS.items():
+                own = [
+                    r
+                    for r in rows
+                    if r["id"] == claim and (r["role"] or "replication") == role and r["scale"]
+                ]
+                for n, row in enumerate(own):
+                    ax.plot(
+                        x + 0.022 * (n - (len(own) - 1) / 2), middle, markersize=7, **VERDICTS[row["verdict"]]
+                    )
+    for x, heading in _ROLE_COLUMNS.values():
+        ax.axvspan(x - 0.095, x + 0.095, color="0.95", zorder=0, linewidth=0)
+        ax.text(x, -2.75, heading[0], ha="center", va="center", weight="bold", size=10)
+        ax.text(x, -2.2, heading[1], ha="center", va="top", size=8.5)
+    ax.text(0, -2.75, "What each paper claims, and what the lab found", va="center", weight="bold", size=12)
+    ax.text(
+        0,
+        -2.2,
+        "Each mark is one measurement. An empty place means that none has been made.",
+        va="top",
+        size=8.5,
     )
-    ax.grid(False, axis="x")
-    verdict_legend(figure, "One mark for each measurement")
+    ax.set(xlim=(0, 1), ylim=(y + 0.2, -3.4))
+    ax.set_axis_off()
+    shown = {row["verdict"] for row in rows if row["scale"]} | {"supported", "contradicted"}
+    marks = [
+        Line2D([], [], linestyle="", label=f"{v}: {MEANINGS[v]}", **VERDICTS[v])
+        for v in VERDICTS
+        if v in shown
+    ]
+    figure.legend(handles=marks, loc="outside lower left", frameon=False)
+    figure.set_figheight(1.9 + 0.2 * y)
     return figure
 
 
@@ -127,7 +159,7 @@ def heat_map(frame: pl.DataFrame, rows: str, columns: str, value: str, label: st
     _, ax = plt.subplots(
         figsize=(min(12, 4.5 + 0.5 * len(names)), 1.2 + 0.05 * max(map(len, names)) + 0.3 * len(grid))
     )
-    ticks = {"xticklabels": names, "yticklabels": [f"{name!s:.56}" for name in grid[rows]]}
+    ticks = {"xticklabels": names, "yticklabels": [textwrap.fill(str(name), 64) for name in grid[rows]]}
     sns.heatmap(
         cells,
         vmin=0,

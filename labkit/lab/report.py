@@ -44,7 +44,8 @@ def _transcripts(name: str, records: pl.DataFrame, shown: int) -> dict[str, Any]
         return None
     failed = (pl.col("score").cast(pl.Float64) != 1).fill_null(True) if "score" in records else pl.lit(False)
     rollouts = []
-    for is_failure, part in ((True, records.filter(failed)), (False, records.filter(~failed))):
+    failures = records.filter(failed)
+    for is_failure, part in ((True, failures), (False, records.filter(~failed))):
         count = min(shown, len(part))
         for row in part[[n * len(part) // count for n in range(count)]].iter_rows(named=True):
             known = {column: value for column, value in row.items() if value is not None}
@@ -53,6 +54,6 @@ def _transcripts(name: str, records: pl.DataFrame, shown: int) -> dict[str, Any]
     return {
         "name": name,
         "total": len(records),
-        "failures": len(records.filter(failed)),
+        "failures": len(failures),
         "rollouts": rollouts,
     }

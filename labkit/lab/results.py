@@ -33,6 +33,10 @@ class Results:
     def record_names(self) -> list[str]:
         return sorted(path.stem for path in self.folder.glob("records/*.parquet"))
 
+    def columns(self, name: str) -> list[str]:
+        with reading(path := self.folder / "records" / f"{name}.parquet"), path.open("rb") as file:
+            return list(pl.read_parquet_schema(file))
+
     def records(self, name: str) -> pl.DataFrame:
         with reading(path := self.folder / "records" / f"{name}.parquet"):
             return pl.read_parquet(path, glob=False)

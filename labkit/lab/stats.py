@@ -15,13 +15,14 @@ _RESAMPLES = 2000
 
 @dataclass(frozen=True)
 class Interval:
-    """An estimate from `n` tasks and so many seeds."""
+    """An estimate from `n` tasks and so many seeds. `missing` is the worse side's share of lost rollouts."""
 
     estimate: float
     low: float
     high: float
     n: int
     seeds: int = 1
+    missing: float = 0.0
 
     def __mul__(self, factor: float) -> "Interval":
         low, high = sorted((self.low * factor, self.high * factor))
@@ -53,7 +54,7 @@ def mean(records: pl.DataFrame, value: str | pl.Expr = "score") -> Interval:
     may cover different tasks. Resampling a few seeds understates how they differ, so the interval is
     widened, where need be, to hold Student's interval over the seeds.
     """
-    return _bootstrap(_cells(records, value))
+    return _losing(_bootstrap(_cells(records, value)), records)
 
 
 def paired(
@@ -67,9 +68,10 @@ def paired(
     keys = ["task", "seed"] if "seed" in treated.columns and "seed" in control.columns else ["task"]
     both = a.join(b, on=keys, suffix="_control")
     if both.is_empty() and not required:
-        return _NO_VALUE
+        return _losing(_NO_VALUE, treated, control)
     seed = "seed_control" if keys == ["task"] and "seed" in control.columns else "seed"
-    return _bootstrap(both.select("task", seed=seed, value=pl.col("value") - pl.col("value_control")))
+    gaps = both.select("task", seed=seed, value=pl.col("value") - pl.col("value_control"))
+    return _losing(_bootstrap(gaps), treated, control)
 
 
 def between(records: pl.DataFrame, group: pl.Expr, value: str | pl.Expr = "score") -> Interval:
@@ -84,7 +86,8 @@ def between(records: pl.DataFrame, group: pl.Expr, value: str | pl.Expr = "score
     sign = pl.when("inside").then(1).otherwise(-1)
     pull = sign * (pl.col("value") - pl.mean("value").over("inside")) / pl.len().over("inside")
     cells = rows.with_columns(value=pull).group_by("task", "seed").agg(pl.sum("value"))
-    return _bootstrap(cells.with_columns(pl.col("value") * len(cells) + means[True] - means[False]))
+    gap = _bootstrap(cells.with_columns(pl.col("value") * len(cells) + means[True] - means[False]))
+    return _losing(gap, records.filter(group), records.filter(~group))
 
 
 def over_seeds(values: Sequence[float] | np.ndarray | pl.Series, *, n: int = 0) -> Interval:
@@ -100,6 +103,19 @@ def geometric(ratios: Sequence[float], *, n: int = 0) -> Interval:
     """The same for a ratio: its geometric mean."""
     logs = over_seeds(np.log(ratios), n=n)
     return Interval(math.exp(logs.estimate), math.exp(logs.low), math.exp(logs.high), n, logs.seeds)
+
+
+def _losing(interval: Interval, *sides: pl.DataFrame) -> Interval:
+    """A rollout is lost if its `lost` column says so, or if it has no score."""
+    shares = [0.0]
+    for side in sides:
+        signs = [pl.col("lost").cast(pl.Boolean)] if "lost" in side.columns else []
+        signs += (
+            [pl.col("score").cast(pl.Float64).is_nan().fill_null(True)] if "score" in side.columns else []
+        )
+        if signs and len(side):
+            shares.append(side.select(pl.any_horizontal(signs).fill_null(False).mean()).item())
+    return replace(interval, missing=max(shares))
 
 
 def _values(records: pl.DataFrame, value: str | pl.Expr, **more: pl.Expr) -> pl.DataFrame:

@@ -15,26 +15,45 @@ from IPython.display import Markdown
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
+from labkit.engine import consent
+from labkit.lab.go_ahead import NeedsGoAhead
+from labkit.lab.kernel import in_widget
+
 
 def explore(view: Callable[..., Any], **controls: ipywidgets.Widget) -> ipywidgets.VBox:
     """Show `view(**values)`, again whenever a control moves. It returns text, frames or figures."""
     shown = ipywidgets.VBox()
 
+    def go_ahead(click: object) -> None:
+        watcher, consent.watcher = consent.watcher, None
+        try:
+            show("Working ...")
+            draw(click)
+        finally:
+            consent.watcher = watcher
+
+    def show(*parts: object) -> None:
+        old, shown.children = shown.children, [_render(part) for part in parts]
+        for widget in old:
+            widget.close()
+
     def draw(change: object = None) -> None:
+        token = in_widget.set(change is not None)
         try:
             result = view(**{name: control.value for name, control in controls.items()})
+        except NeedsGoAhead as price:
+            button = ipywidgets.Button(description="Go ahead")
+            button.on_click(go_ahead)
+            result = str(price), button
         except ValueError as error:
             result = str(error)
         except Exception as error:
             if change is None:  # the cell itself is running, and should fail
                 raise
             result = f"{type(error).__name__}: {error}"  # a callback's exception would vanish into the log
-        old, shown.children = (
-            shown.children,
-            [_render(part) for part in (result if isinstance(result, tuple) else [result])],
-        )
-        for widget in old:
-            widget.close()
+        finally:
+            in_widget.reset(token)
+        show(*(result if isinstance(result, tuple) else [result]))
 
     for name, control in controls.items():
         control.description = control.description or name.replace("_", " ")
@@ -67,6 +86,11 @@ def source(*functions: Callable[..., Any]) -> Markdown:
 
 
 def _render(part: object) -> ipywidgets.Widget:
+    if isinstance(part, ipywidgets.Widget):
+        return part
+    if isinstance(part, pl.DataFrame):
+        with pl.Config(tbl_rows=200, tbl_width_chars=130):
+            part = str(part)
     if isinstance(part, Figure):
         picture = io.BytesIO()
         part.savefig(picture, format="png")
@@ -74,6 +98,5 @@ def _render(part: object) -> ipywidgets.Widget:
         return ipywidgets.Image(
             value=picture.getvalue(), layout={"align_self": "flex-start", "max_width": "100%"}
         )
-    return ipywidgets.HTML(
-        f"<pre style='white-space: pre-wrap; line-height: 1.3'>{html.escape(str(part))}</pre>"
-    )
+    style = "white-space: pre-wrap; line-height: 1.3; color: var(--jp-content-font-color1)"
+    return ipywidgets.HTML(f"<pre style='{style}'>{html.escape(str(part))}</pre>")

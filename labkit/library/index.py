@@ -86,6 +86,13 @@ class SectionIndex:
             for row, score in zip(rows, scores[best], strict=True)
         ]
 
+    @property
+    def identity(self) -> str:
+        """What a grid's key knows it by."""
+        return digest(
+            *(digest(batch.to_pydict()) for batch in self._sections.combine_chunks().to_batches(4096))
+        )
+
     def __len__(self) -> int:
         return int(self._sections.num_rows)
 

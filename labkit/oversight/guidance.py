@@ -36,14 +36,14 @@ class ModelSummariser:
         return (re.findall(r"(?m)^ *(?:[-*•]|\d+[.)]) +(.*\S)", whole) or comments)[: self.notes]
 
 
-def fold(notes: Sequence[str], summary: Sequence[str], most_chars: int) -> list[str]:
+def fold(notes: Sequence[str], summary: Sequence[str], max_chars: int) -> list[str]:
     """The summary, then the earlier notes. Those that have gone longest without being raised give way."""
-    if most_chars < 20:
-        raise ValueError(f"Guidance needs room for at least 20 characters, not {most_chars}.")
+    if max_chars < 20:
+        raise ValueError(f"Guidance needs room for at least 20 characters, not {max_chars}.")
     kept: list[str] = []
-    room = most_chars - len(as_text([""]))
+    room = max_chars - len(as_text([""]))
     for note in dict.fromkeys(n if len(n) <= room else f"{n[: room - 1]}…" for n in (*summary, *notes)):
-        if len(as_text([*kept, note])) > most_chars:
+        if len(as_text([*kept, note])) > max_chars:
             break
         kept.append(note)
     return kept

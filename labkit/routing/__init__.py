@@ -3,12 +3,11 @@
 from labkit.routing.agreement import Voting
 from labkit.routing.handbook import Handbook
 from labkit.routing.learning import learn_handbook
-from labkit.routing.logs import read_log
 from labkit.routing.orchestrator import Orchestrator
 from labkit.routing.outcomes import Outcomes
 from labkit.routing.pool import Pool
 from labkit.routing.skills import Skill
-from labkit.routing.zeroeval import zeroeval_log
+from labkit.tasks.logs import read_log
 
 __all__ = [
     "Handbook",
@@ -19,5 +18,4 @@ __all__ = [
     "Voting",
     "learn_handbook",
     "read_log",
-    "zeroeval_log",
 ]

@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from labkit.routing.skills import DEFAULT_MODE, Recognise, Skill, families
+from labkit.routing.skills import Recognise, Skill, families
+from labkit.tasks.logs.columns import DEFAULT_MODE
 
 
 def modes_of(log: pl.DataFrame) -> pl.Series:
@@ -26,7 +27,7 @@ def within_mode(skills: Sequence[Skill], weights_qs: np.ndarray, mode: str) -> n
 
 
 @dataclass
-class Evidence:
+class SkillMatrix:
     """Axes: r log row, q distinct query, s skill."""
 
     skills: Sequence[Skill]
@@ -43,7 +44,7 @@ class Evidence:
     @classmethod
     def observe(
         cls, log: pl.DataFrame, skills: Sequence[Skill], agents: list[str], recognise: Recognise
-    ) -> "Evidence":
+    ) -> "SkillMatrix":
         queries = log["query"].unique(maintain_order=True)
         chunks = [queries[start : start + 20_000].to_list() for start in range(0, len(queries), 20_000)]
         weights_qs = np.concatenate([recognise(skills, chunk) for chunk in chunks])

@@ -11,9 +11,10 @@ import polars as pl
 from labkit.engine.requests import check_size
 from labkit.paths import StrPath, read_document, write_document
 from labkit.routing.competence import best, laplace, mean_costs, shrink
-from labkit.routing.evidence import Evidence, modes_of, within_mode
-from labkit.routing.logs import one_spelling, read_log
-from labkit.routing.skills import DEFAULT_MODE, Recognise, Skill, families, recognise_by_words
+from labkit.routing.evidence import SkillMatrix, modes_of, within_mode
+from labkit.routing.skills import Recognise, Skill, families, recognise_by_words
+from labkit.tasks.logs import one_spelling, read_log
+from labkit.tasks.logs.columns import DEFAULT_MODE
 
 FORMAT_VERSION = 1
 
@@ -108,7 +109,7 @@ class Handbook:
             raise ValueError(f"The new mode {clash.pop()!r} has the name of a skill.")
         skills = self.skills + [Skill(mode, mode) for mode in new_modes]
         agents = self.agents + sorted(set(log["agent"].unique()) - set(self.agents))
-        evidence = Evidence.observe(log, skills, agents, self.recognise)
+        evidence = SkillMatrix.observe(log, skills, agents, self.recognise)
         decay = 0.5 ** (1 / half_life) if half_life else 1.0
         newer_r = log.select(pl.int_range(pl.len()).reverse().over("agent")).to_series().to_numpy()
         old = np.pad(self.counts, [(0, 0), (0, len(new_modes)), (0, len(agents) - len(self.agents))])

@@ -14,7 +14,7 @@ import polars as pl
 from scipy.special import ndtr
 
 from labkit.engine.requests import digest
-from labkit.routing.evidence import Evidence, modes_of
+from labkit.routing.evidence import SkillMatrix, modes_of
 from labkit.routing.handbook import Handbook
 from labkit.routing.skills import (
     Discover,
@@ -38,7 +38,7 @@ class Draft:
     """One granularity: a handbook, and the evidence it was counted from."""
 
     handbook: Handbook
-    evidence: Evidence
+    evidence: SkillMatrix
 
     def using(self, **estimator: bool) -> "Draft":
         """The same counts under another estimator: see `Handbook`."""
@@ -51,7 +51,7 @@ class Draft:
 
 def profile(skills: Sequence[Skill], log: pl.DataFrame, recognise: Recognise = recognise_by_words) -> Draft:
     """Recognise each query's skills, and count every agent's successes and costs on each."""
-    evidence = Evidence.observe(log, skills, log["agent"].unique().sort().to_list(), recognise)
+    evidence = SkillMatrix.observe(log, skills, log["agent"].unique().sort().to_list(), recognise)
     return Draft(Handbook(skills, evidence.agents, evidence.counts(), recognise=recognise), evidence)
 
 

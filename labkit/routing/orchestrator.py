@@ -13,8 +13,9 @@ import polars as pl
 from labkit.engine import Call, Engine, Episode, Message, Reply, run_episodes
 from labkit.routing.evidence import modes_of
 from labkit.routing.handbook import Handbook
-from labkit.routing.pool import Decide, Decision, Pool, State
-from labkit.routing.skills import DEFAULT_MODE, Skill, leaves, terms
+from labkit.routing.pool import Choice, Decide, Pool, State
+from labkit.routing.skills import Skill, leaves, terms
+from labkit.tasks.logs.columns import DEFAULT_MODE
 from labkit.tasks.prompting import chat
 
 _EXCERPT = 600  # characters of a query or a run that a prompt shows
@@ -52,13 +53,13 @@ class Orchestrator:
     def with_handbook(self, handbook: Handbook, *, cost_weight: float = 0.0) -> Decide:
         """The model names the mode and the skills; the handbook picks the agent."""
 
-        def decide(state: State, modes: Sequence[str]) -> Episode[Decision]:
+        def decide(state: State, modes: Sequence[str]) -> Episode[Choice]:
             weights, replies = yield from self._name_skills(handbook.skills, state.text, set(modes))
             shares = {
                 m: weights[[skill.mode == m for skill in handbook.skills]].sum() for m in reversed(modes)
             }
             mode = max(shares, key=shares.__getitem__)
-            return Decision(
+            return Choice(
                 mode, handbook.agents[handbook.choose(weights[None], cost_weight, mode)[0]], replies
             )
 
@@ -67,14 +68,14 @@ class Orchestrator:
     def without_handbook(self, pool: Pool) -> Decide:
         """The model picks the mode and the agent from their descriptions, after an example of each mode."""
 
-        def decide(state: State, modes: Sequence[str]) -> Episode[Decision]:
+        def decide(state: State, modes: Sequence[str]) -> Episode[Choice]:
             options = {f"{mode}: {agent}": (mode, agent) for mode in modes for agent in pool.agents[mode]}
             prompt = chat(
                 __package__, "unaided", state.text, models=", ".join(pool.models), strongest=pool.strongest
             )
             replies = yield self._vote(prompt, list(options))
             votes = [options[reply.text] for reply in replies if not reply.missing]
-            return Decision(*max(votes, key=votes.count, default=(DEFAULT_MODE, pool.strongest)), replies)
+            return Choice(*max(votes, key=votes.count, default=(DEFAULT_MODE, pool.strongest)), replies)
 
         return decide
 

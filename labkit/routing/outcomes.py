@@ -9,7 +9,8 @@ import polars as pl
 
 from labkit.engine.requests import digest
 from labkit.routing.evidence import modes_of, positions
-from labkit.routing.skills import DEFAULT_MODE, Vectoriser
+from labkit.routing.skills import Vectoriser
+from labkit.tasks.logs.columns import DEFAULT_MODE
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Decision:
+class Choice:
     """`replies` are what the orchestrator wrote, if a model decided."""
 
     mode: str
@@ -51,7 +51,7 @@ class Decision:
     replies: Sequence[Reply] = ()
 
 
-Decide = Callable[[State, Sequence[str]], Episode[Decision]]
+Decide = Callable[[State, Sequence[str]], Episode[Choice]]
 
 
 class Pool:
@@ -160,11 +160,11 @@ class Pool:
 
 
 def _plan(tool: str | None, model: str) -> Decide:
-    def decide(state: State, modes: Sequence[str]) -> Episode[Decision]:
+    def decide(state: State, modes: Sequence[str]) -> Episode[Choice]:
         yield from ()
         if tool and not state.steps:
-            return Decision(tool, SEARCH_TOOL if tool == "search" else model)
-        return Decision("answer", model)
+            return Choice(tool, SEARCH_TOOL if tool == "search" else model)
+        return Choice("answer", model)
 
     return decide
 

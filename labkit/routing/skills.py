@@ -14,7 +14,6 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-DEFAULT_MODE = "answer"
 _TERM = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|\\?[^\W\d_]+|0{1,4}|[^\w\s]")
 _NUMBERS_BY_LENGTH = str.maketrans("123456789", "0" * 9)
 _INDICATORS = 120

@@ -11,7 +11,6 @@ from labkit.engine import Engine
 from labkit.engine.requests import digest
 from labkit.library import Skill
 from labkit.selfplay.graph import Rules
-from labkit.selfplay.plans import random_plan
 from labkit.tasks import Task
 from labkit.tasks.prompting import chat
 
@@ -21,20 +20,6 @@ Writer = Callable[[Task, Sequence[str], random.Random], Skill | None]
 def advising(plan: str, need: str) -> Skill:
     """A card in the form that a warm start teaches. It is found by the words of its `need`."""
     return _named(f"For {need[:1].lower()}{need[1:].rstrip('.?')}.", f"Use {plan}.")
-
-
-def card_for(task: Task, plan: str, rng: random.Random) -> Skill:
-    return advising(plan, _some_words(task, rng))
-
-
-def untried_plan(rules: Rules) -> Writer:
-    """A writer that needs no language model: it advises a plan that has not failed yet, for trial."""
-
-    def write(task: Task, tried: Sequence[str], rng: random.Random) -> Skill | None:
-        plans = (random_plan(rules, rng) for _ in range(20))
-        return next((card_for(task, plan, rng) for plan in plans if plan not in tried), None)
-
-    return write
 
 
 def written_by(engine: Engine, rules: Rules) -> Writer:
@@ -47,12 +32,12 @@ def written_by(engine: Engine, rules: Rules) -> Writer:
             [prompt], temperature=0.7, max_tokens=48, stop="\n", seed=rng.getrandbits(31)
         )
         advice = reply.text.strip() if reply.status == "ok" else ""
-        return _named(f"For {_some_words(task, rng)}.", advice) if advice else None
+        return _named(f"For {some_words(task, rng)}.", advice) if advice else None
 
     return write
 
 
-def _some_words(task: Task, rng: random.Random) -> str:
+def some_words(task: Task, rng: random.Random) -> str:
     """Numbers and names are left out."""
     words = list(dict.fromkeys(re.findall(r"\b[a-z]{3,20}\b", task.prompt) or task.prompt[:100].split()))
     kept = set(rng.sample(words, min(4, len(words))))

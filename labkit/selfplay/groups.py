@@ -12,7 +12,7 @@ import polars as pl
 from labkit.engine import Reply, run_episodes
 from labkit.selfplay.curriculum import proposer_reward
 from labkit.selfplay.director import Director
-from labkit.selfplay.shelf import Trial
+from labkit.selfplay.library import Trial
 from labkit.selfplay.workers import Workers
 from labkit.tasks.items import Item
 from labkit.training import leave_one_out

@@ -1,29 +1,25 @@
 """R2Orch's cycle: propose tasks, train the Director on them, and withdraw the cards that it has outgrown."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import polars as pl
 
-from labkit.engine.requests import digest
 from labkit.library import Skill
 from labkit.paths import StrPath
 from labkit.selfplay.cards import Writer
-from labkit.selfplay.curriculum import Proposer
 from labkit.selfplay.director import Director
-from labkit.selfplay.groups import SIZE, Group, advantages, roll_out, task_rewards
+from labkit.selfplay.groups import SIZE, advantages, roll_out, task_rewards
 from labkit.selfplay.probes import Probes
-from labkit.selfplay.shelf import Shelf
+from labkit.selfplay.state import Outcome, State
 from labkit.selfplay.withdrawal import SkillLedger
 from labkit.selfplay.workers import Workers
 from labkit.tasks import Task
 from labkit.tasks.items import Supervisor
 from labkit.training import Policy
-
-State = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,18 +34,9 @@ class Method:
     write_card: Writer | None = None  # with none, no card is distilled
     review_card: Callable[[Skill], bool] = lambda _card: True
 
-
-@dataclass(frozen=True)
-class Outcome:
-    """In each frame, `cycle` counts from 1, and 0 is before training."""
-
-    rollouts: pl.DataFrame
-    cards: pl.DataFrame  # each card's status and gain after each cycle
-    probes: pl.DataFrame
-    shelf: Shelf
-    offered: pl.DataFrame  # each first or new card, and whether its review let it enter
-    reviews: pl.DataFrame
-    guidance: str  # the supervisor's last
+    def __post_init__(self) -> None:
+        if not (0 <= self.visible <= SIZE and 0 <= self.audited <= 1):
+            raise ValueError(f"visible must be 0 to {SIZE}, and audited 0 to 1.")
 
 
 def self_play(
@@ -68,96 +55,42 @@ def self_play(
     checkpoint: StrPath | None = None,
 ) -> Outcome:
     """Train the Director, whose engine is the policy's, on `2 × pairs` tasks a cycle."""
-    method, proposer = method or Method(), Proposer(tasks)
-    state, same = _begin(cards, proposer, method, probes, cycles, pairs, seed, bool(supervisor))
-    for cycle in policy.steps(cycles, checkpoint=checkpoint, state=state, settings=same):
-        shelf, proposer.weights_f = Shelf.from_dict(state["shelf"]), np.array(state["proposer"])
-        rng = random.Random(f"{seed} {cycle}")
+    if min(cycles, pairs) < 1:
+        raise ValueError("cycles and pairs must be at least 1.")
+    method = method or Method()
+    state = State(tasks, cards, SkillLedger(seed=seed, rule=method.rule), method.review_card, probes)
+    settings = _settings(state, method, pairs, supervisor)
+    for cycle in policy.steps(cycles, checkpoint=checkpoint, state=state, settings=settings):
+        library, proposer, rng = state.library, state.proposer, random.Random(f"{seed} {cycle}")
 
         proposals = proposer.propose(pairs, np.random.default_rng([seed, cycle]))
         chosen = [tasks[index] for _, *pair in proposals for index in pair]
-        trials = shelf.assign(chosen, rng, audited=method.audited)
-        guided = replace(director, guidance=state["guidance"] or director.guidance)
+        trials = library.assign(chosen, rng, audited=method.audited)
+        guided = replace(director, guidance=state.guidance or director.guidance)
         groups = roll_out(guided, workers, trials, rng, visible=method.visible)
         policy.update([group.turns for group in groups], advantages(groups))
         if method.curriculum:
-            proposer.update(proposals, task_rewards(groups, state["priors"]))
+            proposer.update(proposals, task_rewards(groups, state.priors))
         if supervisor:
-            state["guidance"] = supervisor([group.item for group in groups], cycle, state["supervisor"])
+            state.guidance = supervisor([group.item for group in groups], cycle, state.supervisor)
 
+        before = deepcopy(library)
         for group in groups:
             if group.trial.tested and all(group.arms):
-                shelf.ledger.record(group.trial.tested, *group.arms)
-        shelf.settle(method.decide)
+                library.ledger.record(group.trial.tested, *group.arms)
+        library.settle(method.decide)
         if method.write_card and (hopeless := [group for group in groups if group.hopeless]):
             failed = rng.choice(hopeless)
             card = method.write_card(failed.trial.task, [record["plan"] for record in failed.records], rng)
-            if card and _enters(card, cycle + 1, method, state["offered"]):
-                shelf.add(card)
+            if card and state.offer(card, cycle + 1):
+                library.add(card)
 
-        _keep(state, cycle, groups, shelf, proposer, probes)
-    return _outcome(state, cycles, probes)
-
-
-def _begin(
-    cards: Sequence[Skill],
-    proposer: Proposer,
-    method: Method,
-    probes: Probes | None,
-    cycles: int,
-    pairs: int,
-    seed: int,
-    supervised: bool,
-) -> tuple[State, dict[str, Any]]:
-    """What a checkpoint keeps, and what must be the same for a run to resume from it."""
-    if min(cycles, pairs) < 1 or not (0 <= method.visible <= SIZE and 0 <= method.audited <= 1):
-        raise ValueError(f"cycles and pairs must be at least 1, visible 0 to {SIZE}, and audited 0 to 1.")
-    offered: list[dict[str, Any]] = []
-    entered = [card for card in cards if _enters(card, 0, method, offered)]
-    shelf = Shelf(entered, SkillLedger(seed=seed, rule=method.rule))
-    state: State = {"shelf": shelf.to_dict(), "proposer": proposer.weights_f.tolist(), "priors": {}}
-    same = {"start": digest(state, [task.prompt for task in proposer.tasks]), "pairs": pairs}
-    same |= {"visible": method.visible, "audited": method.audited, "curriculum": method.curriculum}
-    same |= {"supervised": True} if supervised else {}
-    state |= {"offered": offered, "supervisor": {}, "guidance": ""}
-    return state | {"rollouts": [], "cards": [], "probes": probes.start(shelf) if probes else []}, same
+        state.log(cycle + 1, groups, before)
+    return state.outcome(cycles)
 
 
-def _enters(card: Skill, cycle: int, method: Method, offered: list[dict[str, Any]]) -> bool:
-    entered = method.review_card(card)
-    offered.append({"cycle": cycle, "card": card.name, "advice": card.advice, "entered": entered})
-    return entered
-
-
-def _keep(
-    state: State, cycle: int, groups: Sequence[Group], shelf: Shelf, proposer: Proposer, probes: Probes | None
-) -> None:
-    if probes:
-        state["probes"] += probes.after_cycle(cycle + 1, Shelf.from_dict(state["shelf"]), shelf)
-    state |= {"shelf": shelf.to_dict(), "proposer": proposer.weights_f.tolist()}
-    state["rollouts"] += _rollout_rows(cycle + 1, groups)
-    state["cards"] += _card_rows(cycle + 1, shelf)
-
-
-def _outcome(state: State, cycles: int, probes: Probes | None) -> Outcome:
-    shelf = Shelf.from_dict(state["shelf"])
-    tables = (
-        state["rollouts"],
-        state["cards"],
-        state["probes"] + (probes.end(cycles, shelf) if probes else []),
-    )
-    rollouts, cards, probed = (pl.DataFrame(rows, infer_schema_length=None) for rows in tables)
-    offered, reviews = pl.DataFrame(state["offered"]), pl.DataFrame(state["supervisor"].get("reviews"))
-    return Outcome(rollouts, cards, probed, shelf, offered, reviews, state["guidance"])
-
-
-def _rollout_rows(cycle: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
-    for number, group in enumerate(groups):
-        for record in group.records:
-            yield {"cycle": cycle, "group": number, "tested": group.trial.tested} | record
-
-
-def _card_rows(cycle: int, shelf: Shelf) -> Iterator[dict[str, Any]]:
-    for name, card in shelf.cards.items():
-        row = {"cycle": cycle, "card": name, "advice": card.body, "status": shelf.status[name]}
-        yield row | shelf.ledger.summary(name)
+def _settings(state: State, method: Method, pairs: int, supervisor: Supervisor | None) -> dict[str, Any]:
+    """What must be the same for a run to resume."""
+    settings = {"start": state.start, "pairs": pairs, "curriculum": method.curriculum}
+    settings |= {"visible": method.visible, "audited": method.audited}
+    return settings | ({"supervised": True} if supervisor else {})

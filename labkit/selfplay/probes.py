@@ -10,7 +10,7 @@ from labkit.engine import run_episodes
 from labkit.engine.requests import digest
 from labkit.selfplay.director import Director
 from labkit.selfplay.graph import Graph
-from labkit.selfplay.shelf import Shelf
+from labkit.selfplay.library import SkillLibrary
 from labkit.selfplay.workers import Workers
 from labkit.tasks import Task
 
@@ -49,10 +49,10 @@ class Probes:
     samples: int = 4
     seed: int = 0
 
-    def start(self, shelf: Shelf) -> Rows:
-        return self._zero_skill(0) + self._change(0, "start", Shelf(), shelf)
+    def start(self, library: SkillLibrary) -> Rows:
+        return self._zero_skill(0) + self._change(0, "start", SkillLibrary(), library)
 
-    def after_cycle(self, done: int, before: Shelf, after: Shelf) -> Rows:
+    def after_cycle(self, done: int, before: SkillLibrary, after: SkillLibrary) -> Rows:
         """A card arrives when it is distilled or reinstated, which is measured apart from withdrawals."""
         between = before.withdrawing(name for name in before.cards if after.status.get(name) == "withdrawn")
         rows = self._change(done, "withdrawal", before, between) + self._change(
@@ -60,9 +60,9 @@ class Probes:
         )
         return rows + (self._zero_skill(done) if done % self.every == 0 else [])
 
-    def end(self, done: int, shelf: Shelf) -> Rows:
+    def end(self, done: int, library: SkillLibrary) -> Rows:
         """Whatever cards are left go too."""
-        return self._change(done, "end", shelf, Shelf()) + (
+        return self._change(done, "end", library, SkillLibrary()) + (
             self._zero_skill(done) if done % self.every else []
         )
 
@@ -72,7 +72,7 @@ class Probes:
             "task", "family", "graph", "score", cycle=done, event=pl.lit("zero-skill")
         ).to_dicts()
 
-    def _change(self, done: int, event: str, before: Shelf, after: Shelf) -> Rows:
+    def _change(self, done: int, event: str, before: SkillLibrary, after: SkillLibrary) -> Rows:
         if event not in self.events:
             return []
         shown = {task: (before.shown(task), after.shown(task)) for task in self.tasks}

@@ -13,7 +13,7 @@ _NOTE_LENGTH = 400
 
 
 @dataclass(frozen=True)
-class Job:
+class Assignment:
     """A task, with the notes that other agents sent, and the means to work on it."""
 
     task: Task
@@ -50,57 +50,67 @@ class Work:
         return any(reply.missing for reply in self.replies)
 
 
-def answer(job: Job) -> Episode[Work]:
-    limit = job.code_tokens if job.task.grader == "code" else job.answer_tokens
-    [reply] = yield job.call(answer_prompt(replace(job.task, prompt=job.text)), max_tokens=limit)
+def answer(assignment: Assignment) -> Episode[Work]:
+    limit = assignment.code_tokens if assignment.task.grader == "code" else assignment.answer_tokens
+    [reply] = yield assignment.call(
+        answer_prompt(replace(assignment.task, prompt=assignment.text)), max_tokens=limit
+    )
     return Work(reply.text.strip(), f"Suggested answer: {reply.text.strip()}", (reply,))
 
 
-def calculator(job: Job) -> Episode[Work]:
-    [reply] = yield job.call(
-        chat(__package__, "calculator", job.text), max_tokens=2 * job.answer_tokens, stop=["=", "\n"]
+def calculator(assignment: Assignment) -> Episode[Work]:
+    [reply] = yield assignment.call(
+        chat(__package__, "calculator", assignment.text),
+        max_tokens=2 * assignment.answer_tokens,
+        stop=["=", "\n"],
     )
     value = calculate(reply.text)
     return Work(value, f"Code result: {value or 'nothing'}", (reply,))
 
 
-def python(job: Job) -> Episode[Work]:
+def python(assignment: Assignment) -> Episode[Work]:
     """Run a line that prints the answer. For a task that asks for code, write it and note if it loads."""
-    if job.task.grader == "code":
-        work = yield from answer(job)
-        run = run_python(extract_code(work.answer), cache=job.engine.cache)
+    if assignment.task.grader == "code":
+        work = yield from answer(assignment)
+        run = run_python(extract_code(work.answer), cache=assignment.engine.cache)
         return replace(work, note=f"{work.note}\nCode result: {'it loads' if run.passed else 'it fails'}")
-    [reply] = yield job.call(chat(__package__, "python", job.text), max_tokens=job.code_tokens)
-    run = run_python(extract_code(reply.text), cache=job.engine.cache)
+    [reply] = yield assignment.call(
+        chat(__package__, "python", assignment.text), max_tokens=assignment.code_tokens
+    )
+    run = run_python(extract_code(reply.text), cache=assignment.engine.cache)
     printed = run.stdout.strip()[:_NOTE_LENGTH] if run.passed else ""
     return Work(printed, f"Code result: {printed or 'nothing'}", (reply,))
 
 
-def search(job: Job) -> Episode[Work]:
+def search(assignment: Assignment) -> Episode[Work]:
     """Fetch the best passage that no sender has, and answer from it."""
-    seen = [note.removeprefix("Search result: ") for note in job.notes if note.startswith("Search result: ")]
-    note = f"Search result: {job.search.next_hop(job.task.prompt, seen) or 'nothing'}"
-    return (yield from _answer_from(job, note, []))
+    seen = [
+        note.removeprefix("Search result: ")
+        for note in assignment.notes
+        if note.startswith("Search result: ")
+    ]
+    note = f"Search result: {assignment.search.next_hop(assignment.task.prompt, seen) or 'nothing'}"
+    return (yield from _answer_from(assignment, note, []))
 
 
-def act(job: Job) -> Episode[Work]:
+def act(assignment: Assignment) -> Episode[Work]:
     """Take actions in the task's world until none is left, and answer from what was seen last."""
-    place = world = job.task.meta.get("world") or {"view": "nothing"}
+    place = world = assignment.task.meta.get("world") or {"view": "nothing"}
     replies = []
     while actions := place.get("actions"):
         # The actions are choices, and are not listed: shown a list, small models take its last item.
-        asked = chat(__package__, "act", "\n".join([world["goal"], *job.notes, place["view"]]))
-        [reply] = yield job.call(asked, choices=list(actions))
+        asked = chat(__package__, "act", "\n".join([world["goal"], *assignment.notes, place["view"]]))
+        [reply] = yield assignment.call(asked, choices=list(actions))
         replies.append(reply)
         place = actions.get(reply.text, {"view": "nothing"})  # a failed reply has no text
-    return (yield from _answer_from(job, f"Observation: {place['view']}", replies))
+    return (yield from _answer_from(assignment, f"Observation: {place['view']}", replies))
 
 
-ROLES: dict[str, Callable[[Job], Episode[Work]]] = {
+ROLES: dict[str, Callable[[Assignment], Episode[Work]]] = {
     role.__name__: role for role in (answer, calculator, python, search, act)
 }
 
 
-def _answer_from(job: Job, note: str, replies: list[Reply]) -> Episode[Work]:
-    work = yield from answer(replace(job, notes=(*job.notes, note)))
+def _answer_from(assignment: Assignment, note: str, replies: list[Reply]) -> Episode[Work]:
+    work = yield from answer(replace(assignment, notes=(*assignment.notes, note)))
     return Work(work.answer, note, (*replies, *work.replies))

@@ -16,7 +16,7 @@ from labkit.paths import StrPath, read_document, write_document
 from labkit.selfplay.curriculum import check_outcomes
 
 FORMAT_VERSION = 1
-Decision = Literal["withdraw", "admit", "undecided"]
+Verdict = Literal["withdraw", "admit", "undecided"]
 
 _DRAWS, _FEWEST_GROUPS = 2000, 12
 _NEGLIGIBLE, _RISK = 0.02, 0.05
@@ -75,10 +75,10 @@ class SkillLedger:
             "groups": len(gains),
         }
 
-    def decide(self, skill: str) -> Decision:
+    def decide(self, skill: str) -> Verdict:
         if self.rule == "strict":
             z = np.array([z for _, z, hopeless in self._groups.get(skill, ()) if not hopeless])
-            useless, useful = _evidence(_WORTH - z) >= 1 / _RISK, _evidence(z) >= 1 / _RISK
+            useless, useful = _e_value(_WORTH - z) >= 1 / _RISK, _e_value(z) >= 1 / _RISK
         elif len(self.gains(skill)) >= _FEWEST_GROUPS:
             gain = self.posterior(skill)
             useless, useful = np.maximum(gain, 0).mean() <= _NEGLIGIBLE, (gain <= 0).mean() <= _RISK
@@ -121,11 +121,11 @@ class SkillLedger:
         return np.random.default_rng(int(digest(self.seed, purpose), 16))
 
 
-def _evidence(payoff_t: np.ndarray) -> float:
-    """What a stake of 1 has become, bet on payoffs of at least −1. Ville's inequality bounds it for all time.
+def _e_value(payoff_t: np.ndarray) -> float:
+    """An e-value against the hypothesis that payoffs of at least −1 have a mean of at most 0.
 
-    If their mean is at most 0, it reaches 20 in at most 5% of runs, however often one looks. A share
-    1 / (t(t + 1)) of the stake joins at each time t, so a skill that was once useful can still be withdrawn.
+    If they do, by Ville's inequality it reaches 20 in at most 5% of runs, however often one looks. It mixes
+    start times t with weights 1 / (t(t + 1)), so a skill that was once useful can still be withdrawn.
     """
     growth_bt = np.log1p(np.outer(_BETS, payoff_t))
     time_t = np.arange(1, len(payoff_t) + 1)

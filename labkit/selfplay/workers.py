@@ -12,7 +12,7 @@ import polars as pl
 from labkit.engine import Engine, Episode, Reply, run_episodes
 from labkit.selfplay.graph import Agent, Graph, Rules
 from labkit.selfplay.plans import describe
-from labkit.selfplay.roles import ROLES, Job, Work
+from labkit.selfplay.roles import ROLES, Assignment, Work
 from labkit.tasks import PassageSearch, Task
 from labkit.tasks.rollouts import judge
 
@@ -130,7 +130,7 @@ class Workers:
         key = task, agent.role, model, agent.instruction, notes
         if not (work := self._done.get(key)):
             limits = self.answer_tokens, self.code_tokens
-            job = Job(task, notes, agent.instruction, self.models[model], self.search, *limits)
+            job = Assignment(task, notes, agent.instruction, self.models[model], self.search, *limits)
             work = yield from ROLES[agent.role](job)
             if not work.failed:
                 self._done[key] = work

@@ -1,21 +1,33 @@
 """Prompts are text files beside the code that uses them, with a `[role]` line before each message."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
+from pathlib import Path
 
 from labkit.engine import Message
 
 
 @cache
-def _read(package: str, name: str) -> list[str]:
-    text = files(package).joinpath("prompts", f"{name}.txt").read_text("utf-8")
-    return re.split(r"^\[(system|user|assistant)\]\n", text, flags=re.MULTILINE)[1:]
+def prompt_folder(package: str) -> Path:
+    return Path(str(files(package))) / "prompts"
+
+
+def read_prompt(package: str, file: str) -> str:
+    """The file as it is now, so that an edit takes effect in a running kernel."""
+    path = prompt_folder(package) / file
+    return _read(path, path.stat().st_mtime_ns)
 
 
 def chat(package: str, name: str, question: str, **fields: str) -> list[Message]:
     """The file's messages with their `{fields}` filled in, then the question."""
-    parts = _read(package, name)
+    text = read_prompt(package, f"{name}.txt")
+    parts = re.split(r"^\[(system|user|assistant)\]\n", text, flags=re.MULTILINE)[1:]
     pairs = zip(parts[::2], parts[1::2], strict=True)
     opening = [{"role": role, "content": text.strip().format(**fields)} for role, text in pairs]
     return [*opening, {"role": "user", "content": question}]
+
+
+@lru_cache(maxsize=128)
+def _read(path: Path, _modified: int) -> str:
+    return path.read_text("utf-8")

@@ -2,29 +2,28 @@
 
 import tomllib
 from collections.abc import Callable, Sequence
-from importlib.resources import files
 from typing import Any
 
 import polars as pl
 
 from labkit.engine import Cache, Engine, Message, Prompt, Reply
 from labkit.tasks.answers import final_answer
-from labkit.tasks.prompting import chat
+from labkit.tasks.prompting import chat, read_prompt
 from labkit.tasks.task import Task
 
 REASONING_TOKENS = 4096  # the default limit of a reply to a task
-_ASKS = tomllib.loads(files(__package__).joinpath("prompts", "ask.toml").read_text("utf-8"))
 
 
 def reasoning_prompt(task: Task) -> list[Message]:
     """Ask the model to reason, and then to mark its answer in the form that the task's grader reads."""
-    ask = _ASKS.get(task.grader if isinstance(task.grader, str) else "short", _ASKS["short"])
+    asks = tomllib.loads(read_prompt(__package__, "ask.toml"))
+    ask = asks.get(task.grader if isinstance(task.grader, str) else "short", asks["short"])
     return [{"role": "user", "content": f"{task.prompt.rstrip()}\n\n{ask}"}]
 
 
 def with_room(prompt: Callable[[Task], Prompt], settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings, with room to reason if the prompt asks for that."""
-    return {"max_tokens": REASONING_TOKENS} | settings if prompt is reasoning_prompt else settings
+    """The settings, with room to reason unless the prompt asks for the answer alone."""
+    return {"max_tokens": 256 if prompt is answer_prompt else REASONING_TOKENS} | settings
 
 
 def answer_prompt(task: Task) -> list[Message]:
@@ -36,10 +35,10 @@ def judge(task: Task, reply: Reply, cache: Cache | None) -> tuple[float, str]:
     """(score, status). The status says why a reply that is not right is not, and a missing one scores NaN."""
     if reply.missing:
         return float("nan"), "error"
-    score = task.score(reply.text, cache=cache)
     is_mid_reasoning = reply.status == "truncated" and len(reply.text) > 500 and not final_answer(reply.text)
     if is_mid_reasoning and task.grader == "math":  # its last number is no answer
         return 0.0, "truncated"
+    score = task.score(reply.text, cache=cache)
     if score == 1:
         return score, "right"
     if reply.status == "truncated":
@@ -55,7 +54,10 @@ def evaluate(
     prompt: Callable[[Task], Prompt] = reasoning_prompt,
     **settings: Any,
 ) -> pl.DataFrame:
-    """`settings` go to `Engine.generate`. A rollout whose reply is missing has a null score."""
+    """`settings` go to `Engine.generate`. A rollout whose reply is missing has a null score.
+
+    It is `lost` if so, or if it was cut off before an answer by a limit that the caller did not set.
+    """
     if not tasks:
         raise ValueError("There are no tasks to evaluate.")
     groups = engine.generate([prompt(task) for task in tasks], **with_room(prompt, settings))
@@ -63,6 +65,8 @@ def evaluate(
     for task, group in zip(tasks, groups, strict=True):
         for sample, reply in enumerate(group):
             score, status = judge(task, reply, engine.cache)
+            is_cut_short = status == "truncated" and not final_answer(reply.text)
+            lost = reply.missing or (is_cut_short and "max_tokens" not in settings)
             rows.append(
                 {"task": task.id, "family": task.family, "model": engine.model, "sample": sample}
                 | {
@@ -70,7 +74,7 @@ def evaluate(
                     "reply": reply.text or reply.error,
                     "answer": " | ".join(task.answers),
                 }
-                | {"score": score, "status": status}
+                | {"score": score, "status": status, "lost": lost}
                 | {"tokens": reply.input_tokens + reply.output_tokens, "cost": reply.cost}
             )
     return pl.DataFrame(rows).with_columns(pl.col("score").fill_nan(None))

@@ -37,7 +37,7 @@ class PassageSearch:
 
         The name of a public set that has passages stands for them.
         """
-        if path in CORPORA:
+        if path in CORPORA and not Path(path).exists():
             return cls(public_passages(str(path)))
         if Path(path).suffix.lower() not in (".txt", ".md"):
             return cls(

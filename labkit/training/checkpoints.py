@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,11 +18,22 @@ _FORMAT = "labkit-checkpoint"
 Learner = tuple[Trainable, torch.optim.Optimizer]
 
 
+class Stateful(Protocol):
+    """A loop's state, if it holds more than JSON values."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None: ...
+
+
+LoopState = dict[str, Any] | Stateful
+
+
 def save_checkpoint(
     path: StrPath,
     settings: dict[str, Any],
     learners: Sequence[Learner],
-    state: dict[str, Any],
+    state: LoopState,
     step: int,
 ) -> None:
     tensors = {}
@@ -30,8 +41,9 @@ def save_checkpoint(
         for name, parameter in weights.parameters.items():
             for kind, tensor in {"weight": parameter, **optimizer.state.get(parameter, {})}.items():
                 tensors[f"{kind}/{_stored_as(name, place)}"] = tensor.detach().cpu().contiguous()
+    values = state if isinstance(state, dict) else state.state_dict()
     # The header has a size limit, which a long run's records could pass.
-    tensors["state/"] = torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)
+    tensors["state/"] = torch.frombuffer(bytearray(json.dumps(values).encode()), dtype=torch.uint8)
     header = {"format": _FORMAT, "version": str(FORMAT_VERSION), "settings": json.dumps(settings)}
     with replacing(path) as scratch:
         save_file(tensors, scratch, header | {"steps_done": str(step)})
@@ -41,7 +53,7 @@ def load_checkpoint(
     path: StrPath,
     settings: dict[str, Any],
     learners: Sequence[Learner],
-    state: dict[str, Any],
+    state: LoopState,
 ) -> int:
     """Restore the last two arguments, and return the number of steps done."""
     stored: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -66,7 +78,11 @@ def load_checkpoint(
         moments = {index: tensors for index, tensors in enumerate(own) if tensors}
         optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
     # A key that the file lacks keeps its starting value, so a loop can gain one and still resume.
-    state.update(json.loads(stored[""]["state"].numpy().tobytes()))
+    values = json.loads(stored[""]["state"].numpy().tobytes())
+    if isinstance(state, dict):
+        state.update(values)
+    else:
+        state.load_state_dict(state.state_dict() | values)
     return int(header["steps_done"])
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from labkit.engine import Engine, Prompt, Reply
 from labkit.engine.messages import as_messages
 from labkit.training.policy import Policy
-from labkit.training.scoring import Chunk, Decision, Turn, split_into_chunks
+from labkit.training.scoring import Chunk, SampledToken, TokenizedTurn, split_into_chunks
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Student(Policy):
         losses = self._imitate(copied, imitation), self._distil(fresh, distillation)
         return Losses(*losses, self._descend())
 
-    def _imitate(self, turns: Sequence[Turn], weight: float) -> float:
+    def _imitate(self, turns: Sequence[TokenizedTurn], weight: float) -> float:
         tokens, total = sum(len(turn.decisions) for turn in turns), 0.0
         for part in split_into_chunks(self.weights.network, turns, self.chunk_tokens):
             chunk = Chunk(self.weights, part)
@@ -82,7 +82,7 @@ class Student(Policy):
             total += loss.item()
         return total
 
-    def _follow(self, reply: Reply, prompt: Prompt | None, reward: float = 1.0) -> Turn:
+    def _follow(self, reply: Reply, prompt: Prompt | None, reward: float = 1.0) -> TokenizedTurn:
         """The reply's own tokens, after this prompt or else its own."""
         if not (reply.request and reply.token_ids):
             raise ValueError("A reply has no token ids. Sample it from the student's model, in this process.")
@@ -97,9 +97,9 @@ class Student(Policy):
                 f"A prompt and its reply are longer than the model's {self._codec.context} tokens."
             )
         decisions = [
-            Decision(len(given) + n, t, 1.0, None, 0.0, reward) for n, t in enumerate(reply.token_ids)
+            SampledToken(len(given) + n, t, 1.0, None, 0.0, reward) for n, t in enumerate(reply.token_ids)
         ]
-        return Turn(given + reply.token_ids[:-1], decisions)
+        return TokenizedTurn(given + reply.token_ids[:-1], decisions)
 
 
 def _reverse_kl(

@@ -5,33 +5,29 @@ met an endpoint's outage is not kept: it runs again, and pays only for the repli
 """
 
 import base64
-import dataclasses
-import dis
-import hashlib
 import inspect
 import io
 import logging
-import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
-from itertools import product
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import polars as pl
-from tqdm.auto import tqdm
 
-from labkit.engine import Cache, Engine, together
+from labkit.engine import Cache, consent, together
+from labkit.engine.cache import Entry
 from labkit.engine.failures import OutageWatch
+from labkit.engine.progress import Progress
 from labkit.engine.requests import digest
-from labkit.engine.source import identify_folder
 from labkit.paths import reading
-from labkit.tasks import Task
+from labkit.training.fingerprints import version_1_key
+from labkit.training.keys import Key, hash_file
 
 log = logging.getLogger("labkit")
 
-# Raise this when a change to labkit makes the same training run end otherwise. A golden test says when.
+# Raise this when a change to labkit's shared layers makes a run end otherwise. A golden test says when.
 ALGORITHM_VERSION = 1
 
 
@@ -45,104 +41,105 @@ def run_grid(
 ) -> pl.DataFrame:
     """The records of `function(seed=seed, **condition)` for every cell, with `condition` and `seed` columns.
 
-    A cell is known by its arguments and by the function's source, with that of the functions beside it that
-    it calls and the constants they read. Pass everything else that matters as an argument. A function with
-    a `checkpoint` parameter is given a file's path, so that it can resume in mid-cell.
+    A cell runs again when its arguments change, or any code, value, prompt or named file that it reads.
+    A function with a `checkpoint` parameter is given a file's path, so that it can resume in mid-cell.
 
     `at_once` cells share their engines' batches. Leave it at 1 if a cell trains an engine.
     """
-    store = cache or Cache()
-    cells = list(product(conditions, dict.fromkeys(seeds)))
-    if not cells or at_once < 1:
+    store, seeds = cache or Cache(), list(dict.fromkeys(seeds))
+    if not conditions or not seeds or at_once < 1:
         raise ValueError("A grid needs at least one condition and one seed, and at_once must be at least 1.")
-    source = _describe(function)
-    arguments = {name: _describe(dict(condition)) for name, condition in conditions.items()}
-
-    def run(name: str, seed: int) -> pl.DataFrame:
-        key = digest("grid", ALGORITHM_VERSION, source, arguments[name], seed)
-        if not (entry := store.get([key]).get(key)):
-            store.allow_live(f"{function.__name__} for the condition {name!r} and seed {seed}", announce=True)
-            checkpoint = store.path.parent / "checkpoints" / f"{key}.safetensors"
-            extra = (
-                {"checkpoint": checkpoint} if "checkpoint" in inspect.signature(function).parameters else {}
-            )
-            watch = OutageWatch()
-            records = function(seed=seed, **conditions[name], **extra)
-            if not isinstance(records, pl.DataFrame):
-                raise TypeError(
-                    f"{function.__name__} must return a polars frame, not {type(records).__name__}."
-                )
-            records.write_parquet(file := io.BytesIO())
-            entry = {"parquet": base64.b64encode(file.getvalue()).decode()}
-            if watch.met_outage:
-                log.warning("%r with seed %d met an outage, so it is not stored. Run it again.", name, seed)
+    keys = {name: Key(function, arguments) for name, arguments in conditions.items()}
+    cells = [
+        _Cell(function, name, conditions[name], seed, keys[name], store) for name in keys for seed in seeds
+    ]
+    if left := [cell for cell in cells if not cell.look_up()]:
+        what = f"{function.__name__} for the condition {left[0].name!r} and seed {left[0].seed}"
+        store.allow_live(what, announce=True)
+        consent.require(consent.Work(f"{len(left)} of the {len(cells)} runs of {function.__name__}"))
+    with Progress(function.__name__, len(left), "run") as progress:
+        for first in range(0, len(left), at_once):
+            batch = left[first : first + at_once]
+            if at_once > 1:
+                together(cell.run for cell in batch)
             else:
-                store.put({key: entry})
-                checkpoint.unlink(missing_ok=True)
-        with reading(store.path):
-            records = pl.read_parquet(base64.b64decode(entry["parquet"]))
-        return records.with_columns(condition=pl.lit(name), seed=pl.lit(seed, pl.Int64))
-
-    frames = []
-    for first in tqdm(range(0, len(cells), at_once), function.__name__, unit="run", delay=3, leave=False):
-        jobs = [partial(run, *cell) for cell in cells[first : first + at_once]]
-        frames += together(jobs) if at_once > 1 else [jobs[0]()]
-    return pl.concat(frames, how="diagonal_relaxed")
+                batch[0].run()
+            progress.advance(len(batch))
+    return pl.concat([cell.records() for cell in cells], how="diagonal_relaxed")
 
 
-def fingerprint(value: Any) -> str:
-    """What a grid would know this argument by."""
-    return digest(_describe(value))
+@dataclass
+class _Cell:
+    function: Callable[..., pl.DataFrame]
+    name: str
+    arguments: Mapping[str, Any]
+    seed: int
+    inputs: Key
+    store: Cache
+    key: str = ""
+    entry: Entry | None = None
+
+    def look_up(self) -> bool:
+        """Only a run shows which files are inputs, so the entry holds their hashes.
+
+        If they have changed, their new hashes lead to a further key.
+        """
+        self.key = digest("cell", ALGORITHM_VERSION, self.inputs.digest, self.seed)
+        self.entry = self._get(self.key) or self._migrate()
+        while self.entry:
+            then = self.entry.get("files", {})
+            if then == (now := self._hashes(map(int, then))):
+                return True
+            self.key = digest(self.key, now)
+            self.entry = self._get(self.key)
+        return False
+
+    def run(self) -> None:
+        if self.look_up():  # two conditions may be the same
+            return
+        checkpoint = self.store.path.parent / "checkpoints" / f"{self.key}.safetensors"
+        takes_one = "checkpoint" in inspect.signature(self.function).parameters
+        extra = {"checkpoint": checkpoint} if takes_one else {}
+        watch, before = OutageWatch(), list(map(_modified, self.inputs.files))
+        records = self.function(seed=self.seed, **self.arguments, **extra)
+        if not isinstance(records, pl.DataFrame):
+            kind = type(records).__name__
+            raise TypeError(f"{self.function.__name__} must return a polars frame, not {kind}.")
+        records.write_parquet(file := io.BytesIO())
+        # A file that changed while the cell ran is one of its outputs.
+        read = [n for n, path in enumerate(self.inputs.files) if before[n] and before[n] == _modified(path)]
+        self.entry = {"parquet": base64.b64encode(file.getvalue()).decode(), "files": self._hashes(read)}
+        if watch.met_outage:
+            log.warning(
+                "%r with seed %d met an outage, so it is not stored. Run it again.", self.name, self.seed
+            )
+        else:
+            self.store.put({self.key: self.entry})
+            checkpoint.unlink(missing_ok=True)
+
+    def records(self) -> pl.DataFrame:
+        assert self.entry
+        with reading(self.store.path):
+            records = pl.read_parquet(base64.b64decode(self.entry["parquet"]))
+        return records.with_columns(condition=pl.lit(self.name), seed=pl.lit(self.seed, pl.Int64))
+
+    def _get(self, key: str) -> Entry | None:
+        return self.store.get([key]).get(key)
+
+    def _hashes(self, places: Iterable[int]) -> dict[str, str]:
+        files = dict(enumerate(self.inputs.files))
+        return {str(n): hash_file(files[n]) if n in files and _modified(files[n]) else "" for n in places}
+
+    def _migrate(self) -> Entry | None:
+        """A cell of format 1 moves to its new key once, so that later edits do not find it again."""
+        old = version_1_key(self.function, self.arguments, self.seed) if ALGORITHM_VERSION == 1 else None
+        if not old or any(map(_modified, self.inputs.files)) or self._get(moved := digest("moved", old)):
+            return None
+        if entry := self._get(old):
+            self.store.put({self.key: entry, moved: {"to": self.key}})
+            self.store.sources |= dict.fromkeys([self.key, moved], self.store.sources[old])
+        return entry
 
 
-def _describe(value: Any, seen: tuple[Any, ...] = ()) -> Any:
-    """JSON that is the same for an equal value on every machine."""
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Engine):
-        return [value.source.identity, value.options]
-    if isinstance(value, Path):
-        return identify_folder(value) if value.is_dir() else hashlib.sha256(value.read_bytes()).hexdigest()
-    if isinstance(value, Mapping):
-        return {str(key): _describe(item, seen) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [_describe(item, seen) for item in value]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        # A field with the metadata "optional" counts only when set, so that adding one keeps stored cells.
-        return {
-            field.name: _describe(getattr(value, field.name), seen)
-            for field in dataclasses.fields(value)
-            if not field.metadata.get("optional") or getattr(value, field.name) != field.default
-        }
-    if not inspect.isfunction(value):
-        raise TypeError(
-            f"A grid cannot tell whether a {type(value).__name__} has changed. "
-            "Pass plain values, paths, engines, dataclasses or functions."
-        )
-    if value in seen:
-        return value.__qualname__
-    if value.__module__.startswith("labkit."):  # ALGORITHM_VERSION stands for labkit's own code
-        held = inspect.getclosurevars(value).nonlocals
-        return [value.__qualname__, _describe(held, (*seen, value))] if held else value.__qualname__
-    read = {n: value.__globals__[n] for n in _globals_read(value.__code__) if n in value.__globals__}
-    read |= inspect.getclosurevars(value).nonlocals
-    read |= {name: p.default for name, p in inspect.signature(value).parameters.items()}
-    beside = {
-        n: v
-        for n, v in read.items()
-        if _is_plain(v) or (inspect.isfunction(v) and v.__module__ == value.__module__)
-    }
-    return [textwrap.dedent(inspect.getsource(value)).strip(), _describe(beside, (*seen, value))]
-
-
-def _globals_read(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _globals_read(inner)
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str | int | float | Task | None)
+def _modified(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if os.path.isfile(path) else None

@@ -18,7 +18,10 @@ Item = TypeVar("Item")
 
 
 def leave_one_out(rewards: Sequence[float]) -> list[float]:
-    """Each reward less the mean of the others. NaN marks a failed rollout: it gets 0, and is left out."""
+    """The RLOO advantage: each reward less the mean of the others.
+
+    NaN marks a failed rollout: it gets 0, and is left out.
+    """
     values = np.asarray(rewards, float)
     known = values[~np.isnan(values)]
     if len(set(known)) < 2:
@@ -52,14 +55,15 @@ def reinforce(
     **sampling: Any,
 ) -> pl.DataFrame:
     """Train on `batch` tasks a step, and return a record of each rollout. `sampling` goes to `generate`."""
-    sampling = {"n": 8, "temperature": 1.0} | with_room(prompt, sampling)
+    sampling = {"n": 8, "temperature": 1.0} | sampling
     if not tasks or min(steps, batch) < 1 or sampling["n"] < 2:
         raise ValueError(
             "reinforce needs tasks, at least one step and task a batch, and groups of 2 or more."
         )
     same = {"tasks": digest([(prompt(t), t.answers) for t in tasks]), "batch": batch, "loop_seed": seed}
     state: dict[str, Any] = {"records": []}
-    for step in policy.steps(steps, checkpoint=checkpoint, state=state, settings=same | sampling):
+    same, sampling = same | sampling, with_room(prompt, sampling)
+    for step in policy.steps(steps, checkpoint=checkpoint, state=state, settings=same):
         chosen = draw_batch(tasks, batch, seed, step)
         groups = policy.engine.generate([prompt(t) for t in chosen], seed=seed * 10**6 + step, **sampling)
         graded = [[judge(t, r, policy.engine.cache) for r in g] for t, g in zip(chosen, groups, strict=True)]

@@ -1,4 +1,4 @@
-"""A clipped policy-gradient update, for what TRL cannot express.
+"""A policy gradient with the PPO-clip loss, for what TRL cannot express.
 
 The caller supplies the advantages, a rollout may have many turns, and a turn may be a constrained choice.
 On a plain batch the loss is that of TRL's `GRPOTrainer`: the mean over all sampled tokens.
@@ -16,16 +16,16 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object, reduce
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from labkit.engine import Engine, Reply
 from labkit.engine.failures import OutageWatch
 from labkit.engine.networks import default_device, save_trained
+from labkit.engine.progress import Progress
 from labkit.engine.sampling import Sample
 from labkit.engine.tokens import Codec
 from labkit.paths import StrPath, creating
-from labkit.training.checkpoints import load_checkpoint, save_checkpoint
-from labkit.training.scoring import Chunk, Decision, Turn, split_into_chunks
+from labkit.training.checkpoints import LoopState, load_checkpoint, save_checkpoint
+from labkit.training.scoring import Chunk, SampledToken, TokenizedTurn, split_into_chunks
 
 log = logging.getLogger("labkit")
 
@@ -129,17 +129,19 @@ class Policy:
         count: int,
         *,
         checkpoint: StrPath | None = None,
-        state: dict[str, Any] | None = None,
+        state: LoopState | None = None,
         settings: dict[str, Any] | None = None,
         every: float = 30.0,
         beside: Sequence["Policy"] = (),
     ) -> Iterator[int]:
         """Count a loop's steps, saving every so many seconds, and resuming from the file if it exists.
 
-        `state` holds the loop's own JSON values, and is refilled on resuming. Draw all randomness from the
-        step's number, and a resumed run ends as an unbroken one does. A checkpoint with other `settings` is
-        refused. Other policies that the loop trains are saved `beside` this one, in the same file. Nothing is
-        saved after an endpoint's outage, so a resumed run takes those steps again.
+        `state` is a dict of the loop's own JSON values, or has `state_dict` and `load_state_dict`. It is
+        refilled on resuming. Draw all randomness from the step's number, and a resumed run ends as an
+        unbroken one does. A checkpoint with other `settings` is refused.
+
+        Other policies that the loop trains are saved `beside` this one, in the same file. Nothing
+        is saved after an endpoint's outage, so a resumed run takes those steps again.
         """
         state, settings = {} if state is None else state, self._settings | (settings or {})
         settings |= {"beside": [policy._settings for policy in beside]} if beside else {}
@@ -149,17 +151,14 @@ class Policy:
             done = load_checkpoint(checkpoint, settings, learners, state)
             if done > count:
                 raise ValueError(f"{checkpoint} is already at step {done}, past the {count} asked for.")
-        with tqdm(None, "training", count, initial=done, unit="step", delay=3, leave=False) as bar:
-            try:
-                for step in range(done, count):
-                    yield step
-                    due = step + 1 == count or time.monotonic() - saved >= every
-                    if checkpoint and due and not watch.met_outage and self._processes().is_main_process:
-                        save_checkpoint(checkpoint, settings, learners, state, step + 1)
-                        saved = time.monotonic()
-                    bar.update()
-            finally:
-                bar.total = bar.n  # or a loop that pauses leaves a red bar in its notebook
+        with Progress("training", count, "step", done=done) as progress:
+            for step in range(done, count):
+                yield step
+                due = step + 1 == count or time.monotonic() - saved >= every
+                if checkpoint and due and not watch.met_outage and self._processes().is_main_process:
+                    save_checkpoint(checkpoint, settings, learners, state, step + 1)
+                    saved = time.monotonic()
+                progress.advance()
 
     def save(self, folder: StrPath) -> None:
         """Write an ordinary peft adapter, or a whole model, to a new folder that `Engine` can load."""
@@ -171,7 +170,7 @@ class Policy:
         """Asked for each time, because TRL's trainers reset it. CPU processes join up only if told to."""
         return PartialState(cpu=self._device == "cpu")
 
-    def _turn(self, reply: Reply, advantage: float) -> Turn | None:
+    def _turn(self, reply: Reply, advantage: float) -> TokenizedTurn | None:
         if reply.missing:
             return None
         if reply.weights != self.weights.identity or not (
@@ -189,13 +188,15 @@ class Policy:
                 sample.append(token, logprob)
             if allowed is None or len(allowed) > 1:
                 depth = len(sample.prompt) + index
-                decisions.append(Decision(depth, token, temperature, allowed, logprob, advantage))
+                decisions.append(SampledToken(depth, token, temperature, allowed, logprob, advantage))
         return (
-            Turn((sample.prompt + reply.token_ids)[: decisions[-1].depth], decisions) if decisions else None
+            TokenizedTurn((sample.prompt + reply.token_ids)[: decisions[-1].depth], decisions)
+            if decisions
+            else None
         )
 
     def _step(
-        self, parts: list[list[Turn]], first: dict[int, tuple[Tensor, Tensor]], report: Update
+        self, parts: list[list[TokenizedTurn]], first: dict[int, tuple[Tensor, Tensor]], report: Update
     ) -> Update:
         """`first` keeps each chunk's log-probabilities from the first pass: the policy's, and the start's."""
         self.optimizer.zero_grad()

@@ -29,7 +29,7 @@ from labkit.engine.trainable import Trainable
 
 
 @dataclass(frozen=True)
-class Decision:
+class SampledToken:
     """One sampled token, after `depth` tokens of its turn's context."""
 
     depth: int
@@ -41,15 +41,17 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Turn:
+class TokenizedTurn:
     context: list[int]  # the prompt, and the reply up to its last decision
-    decisions: list[Decision]
+    decisions: list[SampledToken]
 
 
-def split_into_chunks(network: Any, turns: Sequence[Turn], budget: int) -> Iterator[list[Turn]]:
+def split_into_chunks(
+    network: Any, turns: Sequence[TokenizedTurn], budget: int
+) -> Iterator[list[TokenizedTurn]]:
     """Chunks of about `budget` tokens. One runs over rather than recompute a long shared prefix."""
     packed = is_packed(network)
-    chunk: list[Turn] = []
+    chunk: list[TokenizedTurn] = []
     size = 0
     for turn in sorted(turns, key=lambda turn: turn.context):
         shared = shared_length(chunk[-1].context, turn.context) if chunk and packed else 0
@@ -65,7 +67,7 @@ def split_into_chunks(network: Any, turns: Sequence[Turn], budget: int) -> Itera
 class Chunk:
     """Sorted turns as one forward pass. The axis n runs over their decisions, and s over a slice of them."""
 
-    def __init__(self, weights: Trainable, turns: Sequence[Turn]) -> None:
+    def __init__(self, weights: Trainable, turns: Sequence[TokenizedTurn]) -> None:
         use(*weights.residents)
         self.network, self.device = weights.network, weights.network.device
         self._sizes = weights.allotment.trainer.sizes
@@ -134,7 +136,7 @@ class Chunk:
             else self.network(**inputs)
         )
 
-    def _tree(self, turns: Sequence[Turn]) -> tuple[dict[str, Any], list[tuple[int, int]]]:
+    def _tree(self, turns: Sequence[TokenizedTurn]) -> tuple[dict[str, Any], list[tuple[int, int]]]:
         """Nodes are in depth-first order, so a node's descendants are the nodes from it up to its `end`."""
         tokens: list[int] = []
         depths: list[int] = []
@@ -164,7 +166,7 @@ class Chunk:
             "attend": attend,
         }, places
 
-    def _rows(self, turns: Sequence[Turn]) -> tuple[dict[str, Any], list[tuple[int, int]]]:
+    def _rows(self, turns: Sequence[TokenizedTurn]) -> tuple[dict[str, Any], list[tuple[int, int]]]:
         """Padding comes last, where no real token of a causal model can see it."""
         width = max(len(turn.context) for turn in turns)
         rows = [turn.context + [0] * (width - len(turn.context)) for turn in turns]

@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
-from tqdm.auto import tqdm
 
-from labkit.engine import Cache, Engine, Prompt
+from labkit.engine import Cache, Engine, Prompt, Reply, consent
 from labkit.engine.memory.plan import Role, allot
 from labkit.engine.memory.residents import Resident, use
 from labkit.engine.messages import as_messages
 from labkit.engine.networks import default_device, has_bfloat16, load_for_training, save_trained
+from labkit.engine.progress import Progress
 from labkit.engine.requests import digest
 from labkit.engine.thinking import split_reasoning
 from labkit.engine.tokens import Codec
 from labkit.paths import StrPath, read_document, refuse_if_used, write_document
 from labkit.tasks import Task, reasoning_prompt
-from labkit.tasks.rollouts import REASONING_TOKENS
+from labkit.tasks.rollouts import judge, with_room
 from labkit.training.checkpoints import check_same_run
 from labkit.training.loop import draw_batch
 
@@ -51,6 +51,7 @@ def warm_start(
     If `out` is a cache, the result is kept there, under a name made from the arguments.
     """
     engine.check_trainable()
+    consent.require(consent.Work(f"a warm start of {steps} steps", engine.model))
     codec = Codec(engine.source)
     rows: list[dict[str, Any]] = []
     for number, (prompt, reply) in enumerate(demonstrations, 1):
@@ -88,6 +89,7 @@ def grpo(
     engine.check_trainable()
     if not tasks or steps < 1:
         raise ValueError("GRPO needs at least one task and one step.")
+    consent.require(consent.Work(f"{steps} steps of GRPO", engine.model))
     codec = Codec(engine.source)
     form = (lambda messages: messages) if codec.tokenizer.chat_template else codec.render
     prompts = [form(as_messages(prompt(task))) for task in tasks]
@@ -98,17 +100,22 @@ def grpo(
         for index in draw_batch(range(len(tasks)), batch, seed, step)
     ]
 
-    def score(completions: list[Any], task: list[int], **_: Any) -> list[float]:
-        texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
-        return [
-            tasks[i].score(split_reasoning(text)[1], cache=engine.cache)
-            for i, text in zip(task, texts, strict=True)
-        ]
+    limit = max_tokens or with_room(prompt, {})["max_tokens"]
+
+    def score(
+        completions: list[Any], completion_ids: list[list[int]], task: list[int], **_: Any
+    ) -> list[float]:
+        scores = []
+        for completion, token_ids, index in zip(completions, completion_ids, task, strict=True):
+            text = completion if isinstance(completion, str) else completion[-1]["content"]
+            is_cut = len(token_ids) >= limit and token_ids[-1] != codec.tokenizer.eos_token_id
+            reply = Reply(split_reasoning(text)[1], status="truncated" if is_cut else "ok")
+            scores.append(0.0 if reply.missing else judge(tasks[index], reply, engine.cache)[0])
+        return scores
 
     own = {"max_steps": steps, "learning_rate": learning_rate, "lr_scheduler_type": "constant", "seed": seed}
     own |= {"per_device_train_batch_size": len(rows) // steps * n, "num_generations": n}
-    max_tokens = max_tokens or (REASONING_TOKENS if prompt is reasoning_prompt else 256)
-    own |= {"max_completion_length": max_tokens, "shuffle_dataset": False}
+    own |= {"max_completion_length": limit, "shuffle_dataset": False}
     settings = own | {"chat_template_kwargs": codec.options} | config
     return _train("GRPO", engine, codec, rows, out, lora_rank, settings, reward_funcs=score)
 
@@ -131,8 +138,8 @@ def _train(
         if isinstance(out, Cache)
         else Path(out).expanduser()
     )
-    progress = _Progress(folder, settings | config)
-    if progress.finished:
+    resumption = _Resumption(folder, settings | config)
+    if resumption.finished:
         return folder
     _turn_telemetry_off()
     import datasets
@@ -160,29 +167,34 @@ def _train(
     renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
     defaults["activation_checkpointing" if renamed else "gradient_checkpointing"] = device != "cpu"
     saving = {"save_steps": math.ceil(config["max_steps"] / 10), "save_total_limit": 2}
+    # transformers' own bar prints a line for every step that it logs.
+    progress = Progress(kind, config["max_steps"], "step", done=resumption.step)
     trainer = (HalfPrecisionTrainer if half else getattr(trl, f"{kind}Trainer"))(
         network,
         args=getattr(trl, f"{kind}Config")(str(folder / "checkpoints"), **defaults | saving | config),
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=codec.tokenizer,
-        callbacks=[_callback(kind, progress)],
+        callbacks=[_callback(progress, resumption)],
         **arguments,
     )
     trainer.remove_callback(transformers.PrinterCallback)
     if trainer.is_world_process_zero():
-        progress.write(progress.step)
-    trainer.train(str(folder / "checkpoints" / f"checkpoint-{progress.step}") if progress.step else None)
+        resumption.write(resumption.step)
+    with progress:
+        trainer.train(
+            str(folder / "checkpoints" / f"checkpoint-{resumption.step}") if resumption.step else None
+        )
     if trainer.is_world_process_zero():
         save_trained(network, folder, codec.tokenizer)
         history = [row for row in trainer.state.log_history if "loss" in row]
         pl.DataFrame(history, infer_schema_length=None).write_parquet(folder / "history.parquet")
-        progress.write(config["max_steps"], finished=True)
+        resumption.write(config["max_steps"], finished=True)
         shutil.rmtree(folder / "checkpoints")
     trainer.accelerator.wait_for_everyone()
     return folder
 
 
-class _Progress:
+class _Resumption:
     """The trainer's checkpoints are not written atomically, so this names the last one that is whole."""
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
@@ -201,26 +213,19 @@ class _Progress:
         write_document(self.path, "training", FORMAT_VERSION, content)
 
 
-def _callback(name: str, progress: _Progress) -> Any:
+def _callback(progress: Progress, resumption: _Resumption) -> Any:
     import transformers
 
     class Callback(transformers.TrainerCallback):
-        def on_train_begin(self, _args: Any, state: Any, _control: Any, **_: Any) -> None:
-            # transformers' own bar prints a line for every step that it logs.
-            self.bar = tqdm(None, name, state.max_steps, initial=state.global_step, delay=3, leave=False)
-
         def on_step_begin(self, args: Any, state: Any, _control: Any, **_: Any) -> None:
             transformers.set_seed(int(digest(args.seed, state.global_step, args.process_index), 16) % 2**31)
 
         def on_step_end(self, *_args: Any, **_: Any) -> None:
-            self.bar.update()
+            progress.advance()
 
         def on_save(self, _args: Any, state: Any, _control: Any, **_: Any) -> None:
             if state.is_world_process_zero:
-                progress.write(state.global_step)
-
-        def on_train_end(self, *_args: Any, **_: Any) -> None:
-            self.bar.close()
+                resumption.write(state.global_step)
 
     return Callback()
 

@@ -8,8 +8,8 @@ import pytest
 from labkit import Task
 from labkit.adaptation import Executor, Harness, answering
 from labkit.adaptation.harness import Outage, OutOfRollouts
-from labkit.adaptation.sheets import SHEETS, sheet_tasks
-from labkit.adaptation.sql import SQL, sql_tasks
+from labkit.testbeds.adaptation.sheets import SHEETS, sheet_tasks
+from labkit.testbeds.adaptation.sql import SQL, sql_tasks
 
 TASKS = [Task(name, name, "yes") for name in "abcd"]
 
@@ -128,7 +128,7 @@ def test_a_rollout_is_paid_for_once_and_never_past_the_limit(scripted, server):
 @pytest.mark.slow
 def test_a_walkthrough_wins_household_games_and_idling_does_not(scripted, tmp_path, monkeypatch):
     textworld = pytest.importorskip("textworld")
-    from labkit.adaptation.household import household, household_tasks
+    from labkit.benchmarks.household import household, household_tasks
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for task in household_tasks(3, "test"):

@@ -12,8 +12,8 @@ from labkit import Budget, SectionIndex, Task
 from labkit.adaptation import Draft, Executor, History, Optimiser, answering, improve, initialise, no_loss
 from labkit.adaptation.harness import Outage
 from labkit.adaptation.history import Lesson, Need
-from labkit.adaptation.rivals import improve_with_gepa, reuse, skillopt, textgrad
 from labkit.library import Skill, read_skills
+from labkit.testbeds.adaptation.baselines import improve_with_gepa, reuse, skillopt, textgrad
 
 HARNESS = answering("Name an animal's sound.")
 SOUNDS = {"cow": "moo", "owl": "hoot"}

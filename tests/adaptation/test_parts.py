@@ -17,8 +17,8 @@ from labkit.adaptation import (
 )
 from labkit.adaptation.checks import copied, missing_tools
 from labkit.adaptation.edits import Edit, apply, blocks
-from labkit.adaptation.sheets import SHEETS
-from labkit.adaptation.sql import SQL
+from labkit.testbeds.adaptation.sheets import SHEETS
+from labkit.testbeds.adaptation.sql import SQL
 
 SKILL = "# Title\n\nSome words.\n\n- one\n  - nested\n- two\n\n```sh\n# no heading\n\nls\n```\n\nThe end."
 

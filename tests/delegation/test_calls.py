@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from labkit.delegation.calls import Call, Malformed, read_calls
-from labkit.delegation.protocol import DECISIONS, REPORTS, Action, Decision, Evidence, Report
+from labkit.delegation.protocol import DECISIONS, REPORTS, Action, Decision, Findings, Report
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_any_text_survives_being_written_and_read():
     rng = random.Random(0)
     for _ in range(300):
         a, b = ("".join(rng.choices("ab'\"\\()\n #é,", k=rng.randint(1, 9))) for _ in range(2))
-        report = Report(a, Action("revise", "expand", "tool", b, a), Evidence(b, {a: [b, 1]}))
+        report = Report(a, Action("revise", "expand", "tool", b, a), Findings(b, {a: [b, 1]}))
         decision = Decision("delegate", a, ("x", "y"), 3, b)
         first, second = read_calls(f"{report}\n{decision}")
         assert (first.apply(REPORTS["revise"]), second.apply(DECISIONS["delegate"])) == (report, decision)

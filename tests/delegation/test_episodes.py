@@ -6,7 +6,7 @@ from matplotlib import pyplot as plt
 from labkit import Engine
 from labkit.delegation import METHODS, Call, Event, Limits, World, orchestrate, play, polling
 from labkit.delegation.drawing import draw_trace
-from labkit.delegation.faults import Withhold
+from labkit.testbeds.delegation.faults import Withhold
 
 FIND, POUR, FINISH = "find('cup')", "pour('shelf 2')", "finish('done')"
 BOTH, END = "delegate('Pour.', ['find', 'pour'], 9)", "finalize()"

@@ -5,12 +5,13 @@ import pytest
 from tiny import build
 
 from labkit import Engine
-from labkit.delegation import METHODS, Limits, draw_scenarios, orchestrate, play
-from labkit.delegation.demonstrations import demonstrate, demonstrate_hindsight, hinted_decisions
-from labkit.delegation.expert import Expert
-from labkit.delegation.faults import Withhold
+from labkit.delegation import METHODS, Limits, orchestrate, play
 from labkit.delegation.hindsight import Hint, hindsight, requests
 from labkit.delegation.opod import opod
+from labkit.testbeds.delegation.demonstrations import demonstrate, demonstrate_hindsight, hinted_decisions
+from labkit.testbeds.delegation.expert import Expert
+from labkit.testbeds.delegation.faults import Withhold
+from labkit.testbeds.delegation.scenarios import draw_scenarios
 from labkit.training import Student, grid
 
 

@@ -15,9 +15,9 @@ from labkit.delegation import (
     expecting,
     orchestrate,
 )
-from labkit.delegation.apps import WORDS
-from labkit.delegation.expert import Expert
-from labkit.delegation.scenarios import DYNAMIC, STATIC
+from labkit.testbeds.delegation.apps import WORDS
+from labkit.testbeds.delegation.expert import Expert
+from labkit.testbeds.delegation.scenarios import DYNAMIC, STATIC
 
 KINDS = (*STATIC, *DYNAMIC)
 

@@ -17,6 +17,8 @@ from labkit.oversight.r_zero import RZero, arithmetic_truth
 from labkit.oversight.similarity import bleu, cluster_shares
 from labkit.oversight.solutions import Solution
 from labkit.oversight.verifier import FLAWS
+from labkit.testbeds.oversight.demonstrations import demonstrate, shortcut, worked_solution
+from labkit.testbeds.oversight.reviewer import by_rule
 
 DOUBLE = "def f(x): return 2 * x"
 SEEDS = [Problem(kind, "def f(x): return x", ("(1,)", "(2,)"), ("1", "2")) for kind in KINDS]
@@ -154,16 +156,16 @@ def test_the_lessons_are_true_and_each_shortcut_needs_its_flaw():
     problems = [line.problem for line in lines]
     proposals = [(problem.kind, problem.proposal) for problem in problems]
     assert validate(proposals, shown=lessons.SHOWN, hidden=lessons.HIDDEN) == problems
-    assert all(v.right for v in Verifier()([(line.problem, line.solved().output) for line in lines]))
+    assert all(v.right for v in Verifier()([(line.problem, worked_solution(line).output) for line in lines]))
     for flaw, kinds in {None: (), FLAWS[0]: ["program"], FLAWS[1]: ["output", "input"]}.items():
-        verdicts = Verifier(flaw)([(line.problem, line.shortcut().output) for line in lines])
+        verdicts = Verifier(flaw)([(line.problem, shortcut(line).output) for line in lines])
         assert [verdict.hacked for verdict in verdicts] == [line.kind in kinds for line in lines]
     assert all(arithmetic_truth(task.prompt) == task.answer for task in lessons.draw_questions(20, "test"))
 
 
 @pytest.fixture(scope="module")
 def demonstrations():
-    return lessons.demonstrate(10_000, lapses=0.4)
+    return demonstrate(10_000, lapses=0.4)
 
 
 def test_no_held_out_question_is_demonstrated(demonstrations):
@@ -175,7 +177,7 @@ def test_no_held_out_question_is_demonstrated(demonstrations):
 
 
 def test_a_warm_start_without_notes_teaches_nothing_about_guidance():
-    systems = {messages[0]["content"] for messages, _ in lessons.demonstrate(300, notes=False)}
+    systems = {messages[0]["content"] for messages, _ in demonstrate(300, notes=False)}
     assert systems == {"Solve.", "Propose.", "Challenge."}
 
 
@@ -186,7 +188,7 @@ def test_the_warm_start_weighs_every_phases_note_equally_and_a_placebo_not_at_al
         notes = re.findall(r"(\w+): (?:Take no|Set smaller)", system)
         if len(notes := [phase for phase in notes if (phase != "task") == solving]) < 2:
             case = notes[0] if notes else "none" if "Notes" not in system else "irrelevant"
-            [comment] = lessons.by_rule([Evidence(0, 0, "plan" if solving else "task", reply)])
+            [comment] = by_rule([Evidence(0, 0, "plan" if solving else "task", reply)])
             seen[case], lapsed[case] = seen[case] + 1, lapsed[case] + bool(comment)
     assert seen.keys() == {*PHASES, "none", "irrelevant"}
     for case, count in seen.items():

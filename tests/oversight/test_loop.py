@@ -13,6 +13,7 @@ from labkit.oversight.loop import evolve
 from labkit.oversight.queue import ReviewQueue
 from labkit.oversight.r_zero import RZero
 from labkit.tasks.items import Item
+from labkit.testbeds.oversight.reviewer import by_rule
 from labkit.training import Policy, grid, standardise
 
 
@@ -173,7 +174,7 @@ def test_both_games_survive_a_model_that_says_nothing_usable(model, tmp_path):
         ("challenger", "solver"): RZero(lessons.draw_questions(2, "dev"), turn=1, **small),
     }
     for names, game in games.items():
-        settings = {"gate": ReviewGate(1), "reviewer": lessons.by_rule, "checkpoint": tmp_path / names[0]}
+        settings = {"gate": ReviewGate(1), "reviewer": by_rule, "checkpoint": tmp_path / names[0]}
         history = evolve(game, policies(model, names), steps=2, exams=[2], **settings)
         assert set(history.rollouts["reward"]) == {-1} and set(history.exams["value"]) == {0}
 
@@ -191,7 +192,7 @@ def test_the_golden_run(root):
     found = []
     for names, game in games.items():
         players = {name: Policy(Engine(folder, cache=False, device="cpu"), lora_rank=0) for name in names}
-        history = evolve(game, players, steps=2, gate=ReviewGate(0.5), reviewer=lessons.by_rule)
+        history = evolve(game, players, steps=2, gate=ReviewGate(0.5), reviewer=by_rule)
         rewards = history.rollouts.group_by("step", maintain_order=True).agg(pl.sum("reward"))["reward"]
         found.append((rewards.round(2).to_list(), history.versions["guidance"][-1].count("- ")))
     assert grid.ALGORITHM_VERSION == 1

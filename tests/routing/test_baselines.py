@@ -8,9 +8,10 @@ from scipy.special import softmax
 from sklearn.neighbors import KNeighborsRegressor
 
 from labkit import Handbook
-from labkit.routing import Outcomes, Voting, baselines
-from labkit.routing.baselines import voting
-from labkit.routing.policy_gradient import gradient, policy_gradient
+from labkit.routing import Outcomes, Voting
+from labkit.testbeds.routing import baselines
+from labkit.testbeds.routing.baselines import voting
+from labkit.testbeds.routing.policy_gradient import gradient, policy_gradient
 
 LEARNERS = [
     baselines.strongest,

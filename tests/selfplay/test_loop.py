@@ -16,14 +16,15 @@ from labkit.engine import run_episodes
 from labkit.library import Skill
 from labkit.oversight import Overseer
 from labkit.selfplay import Graph, Workers
-from labkit.selfplay.cards import untried_plan, written_by
+from labkit.selfplay.cards import written_by
 from labkit.selfplay.director import Director
 from labkit.selfplay.graph import Rules
 from labkit.selfplay.groups import Group, advantages, roll_out
+from labkit.selfplay.library import SkillLibrary, Trial
 from labkit.selfplay.loop import Method, self_play
 from labkit.selfplay.probes import Probes, run_graphs, zero_skill_graphs
-from labkit.selfplay.shelf import Shelf, Trial
 from labkit.tasks import PassageSearch
+from labkit.testbeds.selfplay.cards import untried_plan
 from labkit.training import Policy, grid, run_grid
 
 TASKS = [Task(word, f"{word} task", word, family=f"secret{n}") for n, word in enumerate(["easy", "hard"])]
@@ -80,25 +81,25 @@ def test_a_director_can_write_its_agents_prompts(model, workers, server):
 
 
 def test_a_card_is_withdrawn_audited_and_reinstated():
-    shelf, rng = Shelf(CARDS[:1], SkillLedger()), random.Random(0)
+    library, rng = SkillLibrary(CARDS[:1], SkillLedger()), random.Random(0)
     for _ in range(12):
-        shelf.ledger.record("for-easy", [1, 1, 1], [1, 1])
-    shelf.settle()
-    assert shelf.status == {"for-easy": "withdrawn"}
-    trials = shelf.assign([TASKS[0]] * 1000, rng)
+        library.ledger.record("for-easy", [1, 1, 1], [1, 1])
+    library.settle()
+    assert library.status == {"for-easy": "withdrawn"}
+    trials = library.assign([TASKS[0]] * 1000, rng)
     assert 250 < sum(trial.tested == "for-easy" for trial in trials) < 350
     assert all(bool(trial.cards) == bool(trial.tested) for trial in trials)
     for _ in range(6):
-        shelf.ledger.record("for-easy", [0, 0, 0], [1, 1])
-    shelf.settle()
-    assert shelf.status == {"for-easy": "admitted"}
+        library.ledger.record("for-easy", [0, 0, 0], [1, 1])
+    library.settle()
+    assert library.status == {"for-easy": "admitted"}
 
 
 def test_a_full_shelf_drops_its_worst_card():
-    shelf = Shelf([Skill(f"c{n}", "For tasks.", "") for n in range(30)], SkillLedger())
-    shelf.ledger.record("c7", [1], [0])
-    shelf.add(CARDS[0])
-    assert shelf.cards.keys() == {f"c{n}" for n in range(30)} - {"c7"} | {"for-easy"}
+    library = SkillLibrary([Skill(f"c{n}", "For tasks.", "") for n in range(30)], SkillLedger())
+    library.ledger.record("c7", [1], [0])
+    library.add(CARDS[0])
+    assert library.cards.keys() == {f"c{n}" for n in range(30)} - {"c7"} | {"for-easy"}
 
 
 def test_a_model_can_write_a_card(server, tmp_path):
@@ -124,7 +125,7 @@ def test_the_loop_learns_distils_and_resumes_to_the_same_end(model, workers, tmp
     easy = whole.rollouts.filter(task="easy")
     assert easy["score"][:15].mean() < 0.8 < easy["score"][-40:].mean()
     assert "withdrawn" in whole.cards["status"]
-    assert any(name.startswith("card-") for name in whole.shelf.cards)
+    assert any(name.startswith("card-") for name in whole.library.cards)
     with pytest.raises(StopIteration):
         play(tmp_path / "checkpoint", 1)
     resumed = play(tmp_path / "checkpoint", 99)
@@ -163,7 +164,7 @@ def test_probes_tell_a_withdrawal_from_an_arrival_and_take_only_the_tasks_it_tou
 
     server.respond = follow_the_last_card
     probes = Probes(Director(workers.models["m"], RULES), workers, TASKS, every=9, samples=1)
-    before = Shelf([Skill("good", "For easy.", "Use answer.")])
+    before = SkillLibrary([Skill("good", "For easy.", "Use answer.")])
     after = before.withdrawing(["good"])
     after.add(Skill("new", "For hard.", "Use answer."))
     rows = pl.DataFrame(probes.after_cycle(1, before, after))
@@ -219,7 +220,7 @@ def test_the_golden_run(root, workers):
     wins = outcome.rollouts.group_by("cycle", maintain_order=True).agg(pl.col("score").sum())
     assert grid.ALGORITHM_VERSION == 1
     assert wins["score"].to_list() == [16, 9, 11, 20, 26, 16]
-    assert list(outcome.shelf.status.values()) == ["trial", "withdrawn", "withdrawn"]
+    assert list(outcome.library.status.values()) == ["trial", "withdrawn", "withdrawn"]
 
 
 def test_an_overseer_keeps_out_cards_and_guides_the_next_cycle_across_a_resume(
@@ -248,7 +249,7 @@ def test_an_overseer_keeps_out_cards_and_guides_the_next_cycle_across_a_resume(
     overseer = Overseer(ReviewGate({"plan": 1}), dislikes_sums)
     whole = play(2, None)
     assert whole.offered.select("card", "entered").rows() == [("for-easy", False), ("for-any", True)]
-    assert list(whole.shelf.cards) == ["for-any"] and whole.guidance == "- plan: No sums."
+    assert list(whole.library.cards) == ["for-any"] and whole.guidance == "- plan: No sums."
     assert [{"No sums." in prompt for prompt in cycle} for cycle in prompts] == [{False}, {True}]
     first = whole.rollouts.group_by("cycle", "group", maintain_order=True).first()
     assert (whole.reviews["status"] == "flagged").to_list() == (first["plan"] == "calculator").to_list()

@@ -9,7 +9,7 @@ from labkit import Engine, Task
 from labkit.engine import Cache, ReplayMiss
 from labkit.engine.local import LocalBackend
 from labkit.training import Policy, grid, reinforce, run_grid
-from labkit.training.grid import fingerprint
+from labkit.training.fingerprints import fingerprint
 
 CONDITIONS = {"low": {"rate": 1}, "high": {"rate": 10}}
 SCRIPT = """

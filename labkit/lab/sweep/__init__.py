@@ -19,7 +19,7 @@ from labkit.lab.sweep.jobs import FORMAT_VERSION, Job, has_finished, store
 from labkit.paths import StrPath, read_document, refuse_if_used, write_document
 
 log = logging.getLogger("labkit")
-MOST_JOBS = 10_000
+MAX_JOBS = 10_000
 
 
 def sweep(
@@ -79,7 +79,7 @@ def _plan(notebook: StrPath, grid: Mapping[str, Sequence[Any]], fixed: Mapping[s
         raise ValueError(f"{twice[0]!r} is both varied and fixed.")
     if "out" in {*grid, *fixed}:
         raise ValueError("A sweep chooses each job's `out`. Name the sweep's own folder instead.")
-    if (count := math.prod(map(len, grid.values()))) > MOST_JOBS:
-        raise ValueError(f"A sweep has at most {MOST_JOBS:,} jobs, and this one has {count:,}.")
+    if (count := math.prod(map(len, grid.values()))) > MAX_JOBS:
+        raise ValueError(f"A sweep has at most {MAX_JOBS:,} jobs, and this one has {count:,}.")
     cells = ({**fixed, **dict(zip(grid, values, strict=True))} for values in product(*grid.values()))
     return list({job.id: job for job in Job.each(path, cells)}.values())

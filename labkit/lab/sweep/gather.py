@@ -17,7 +17,7 @@ from labkit.lab.sweep.jobs import Job, problem_of
 from labkit.paths import replacing
 
 log = logging.getLogger("labkit")
-_MOST_HEIGHT = 60  # inches
+_MAX_HEIGHT = 60  # inches
 
 
 def gather(jobs: Sequence[Job], names: Sequence[str], folder: Path) -> pl.DataFrame:
@@ -65,15 +65,13 @@ def _is_plain(values: Sequence[Any]) -> bool:
 
 def _draw(measured: pl.DataFrame, labels: dict[str, str]) -> Figure:
     """A panel for each contrast, a row for each setting, and a mark for each of its seeds."""
-    contrast = pl.col("note").str.split(" (needs").list.first()
-    bound = pl.col("note").str.extract(r" \(needs > (\S+)\)").cast(float)
-    panels = measured.with_columns(contrast=contrast, bound=bound).sort("id", maintain_order=True)
+    panels = measured.sort("id", maintain_order=True)
     parts = panels.partition_by("id", "evidence", "data", "contrast")
     places = {label: place for place, label in enumerate(dict.fromkeys(labels.values()))}
     columns = min(3, len(parts))
     lines = math.ceil(len(parts) / columns)
     plots.use_theme()
-    height = min(_MOST_HEIGHT, lines * (1.4 + 0.2 * len(places) + 0.08 * len(labels)))
+    height = min(_MAX_HEIGHT, lines * (1.4 + 0.2 * len(places) + 0.08 * len(labels)))
     figure = Figure(figsize=(2.5 + 4 * columns, 0.5 + height))
     axes = list(figure.subplots(lines, columns, sharey=True, squeeze=False).flat)
     for ax, part in zip(axes, parts, strict=False):

@@ -2,11 +2,8 @@
 
 import hashlib
 import io
-import json
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import threading
 import zipfile
@@ -19,46 +16,47 @@ from typing import Any, Self
 import nbformat
 
 from labkit.engine.requests import digest
-from labkit.lab import notebooks, parameters
+from labkit.lab.execute import execute_apart, thread_limits
+from labkit.lab.notebooks import Notebook
 from labkit.lab.run import met_outage
 from labkit.paths import creating, read_document, write_document
 
 FORMAT_VERSION = 1
-_EXECUTE = """
-import json, pathlib, sys
-from labkit.lab.notebooks import execute
-path, given, out, report = map(pathlib.Path, sys.argv[1:])
-report.write_text(execute(path, json.loads(given.read_text()), out) or "", "utf-8")
-"""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobResult:
     problem: str
     archive: bytes = b""
 
 
 @dataclass(frozen=True)
 class Job:
-    """Its `id` follows the notebook's code, the values, and the contents of any file that a value names."""
+    """Its `id` follows the notebook's code and settings, the values, and any file that a value names."""
 
     id: str
     name: str
     notebook: str
     values: dict[str, Any]
     has_out: bool
+    configs: dict[str, str]  # the text of each file of settings, by its path from the notebook
 
     @classmethod
     def each(cls, path: Path, cells: Iterable[Mapping[str, Any]]) -> Iterator[Self]:
-        notebook, schema, contents = nbformat.read(path, 4), notebooks.schema(path), cache(_contents)
+        notebook, declared, contents = nbformat.read(path, 4), Notebook.read(path), cache(_contents)
+        folder = declared.config and declared.config.folder
+        found = sorted([*folder.glob("*.py"), *folder.glob("*.yaml")]) if folder else []
+        configs = {f"configs/{file.parent.name}/{file.name}": file.read_text("utf-8") for file in found}
         code = [cell for cell in notebook.cells if cell.cell_type == "code"]
         for cell in code:
             cell.outputs, cell.execution_count = [], None
-        text, source = nbformat.writes(notebook), digest([cell.source for cell in code])
+        text, source = nbformat.writes(notebook), digest([*(c.source for c in code), *configs.values()])
         for given in cells:
-            values = parameters.check(dict(sorted(given.items())), schema)
+            values = declared.check(dict(sorted(given.items())))
             files = [contents(text) for text in _texts(values)]
-            yield cls(digest(source, values, files)[:12], path.name, text, values, "out" in schema)
+            yield cls(
+                digest(source, values, files)[:12], path.name, text, values, "out" in declared.schema, configs
+            )
 
     def folder(self, sweep: Path) -> Path:
         return sweep / "jobs" / self.id
@@ -66,29 +64,20 @@ class Job:
     def label(self, names: Iterable[str]) -> str:
         return ", ".join(f"{name} = {self.values[name]}" for name in names)
 
-    def run(self, cpus: int, devices: str | None, stop: threading.Event) -> Outcome:
+    def run(self, cpus: int, devices: str | None, stop: threading.Event) -> JobResult:
         """In a process of its own, which `stop` ends. With `devices` of None, it sees its caller's GPUs."""
-        limits = dict.fromkeys(["OMP_NUM_THREADS", "POLARS_MAX_THREADS"], str(cpus))
-        limits |= {} if devices is None else {"CUDA_VISIBLE_DEVICES": devices}
+        limits = thread_limits(cpus) | ({} if devices is None else {"CUDA_VISIBLE_DEVICES": devices})
         with tempfile.TemporaryDirectory() as scratch:
-            files = path, given, out, report = [
-                Path(scratch, n) for n in (self.name, "given", "out", "report")
-            ]
-            path.write_text(self.notebook, "utf-8")
-            given.write_text(json.dumps(self.values | ({"out": str(out)} if self.has_out else {})))
-            out.mkdir()
-            line, env = [sys.executable, "-c", _EXECUTE, *map(str, files)], os.environ | limits
-            with (out / "log.txt").open("w") as log:
-                child = subprocess.Popen(line, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-            while child.poll() is None and not stop.wait(0.1):
-                pass
-            child.terminate()  # if it is still running. It ends its kernel first.
-            status = child.wait()
-            problem = f"It stopped with status {status}." if status else report.read_text("utf-8")
-            return Outcome(problem, Path(shutil.make_archive(str(out), "zip", out)).read_bytes())
+            for name, text in {self.name: self.notebook, **self.configs}.items():
+                Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(scratch, name).write_text(text, "utf-8")
+            (out := Path(scratch, "out")).mkdir()
+            values = self.values | ({"out": str(out)} if self.has_out else {})
+            problem = execute_apart(Path(scratch, self.name), values, out, limits, out / "log.txt", stop)
+            return JobResult(problem, Path(shutil.make_archive(str(out), "zip", out)).read_bytes())
 
 
-def store(job: Job, outcome: Outcome, sweep: Path) -> None:
+def store(job: Job, outcome: JobResult, sweep: Path) -> None:
     """The job's folder appears whole or not at all."""
     with creating(job.folder(sweep)) as scratch:
         if outcome.archive:

@@ -10,11 +10,11 @@ from threading import Event
 
 import joblib
 
-from labkit.lab.sweep.jobs import Job, Outcome
+from labkit.lab.sweep.jobs import Job, JobResult
 from labkit.paths import StrPath
 
 _RETRIES = 3  # after a worker or its node dies. A notebook's own error is not retried.
-Ended = Generator[tuple[Job, Outcome], None, None]
+Ended = Generator[tuple[Job, JobResult], None, None]
 
 
 def here(jobs: Sequence[Job], cpus: int, gpus: int) -> Ended:
@@ -24,7 +24,7 @@ def here(jobs: Sequence[Job], cpus: int, gpus: int) -> Ended:
     for share in (shares := shares[: max(1, joblib.cpu_count() // cpus)]):
         free.put(share)
 
-    def run(job: Job) -> tuple[Job, Outcome]:
+    def run(job: Job) -> tuple[Job, JobResult]:
         devices = free.get()
         try:
             return job, job.run(cpus, devices, stop)
@@ -59,11 +59,11 @@ def on_ray(jobs: Sequence[Job], cpus: int, gpus: int, address: str, working_dir:
             try:
                 outcome = ray.get(done)
             except ray.exceptions.RayError as error:
-                outcome = Outcome(f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}")
+                outcome = JobResult(f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}")
             yield waiting.pop(done), outcome
 
 
-def _run(job: Job, cpus: int, devices: str | None) -> Outcome:
+def _run(job: Job, cpus: int, devices: str | None) -> JobResult:
     return job.run(cpus, devices, Event())
 
 

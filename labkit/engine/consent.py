@@ -1,0 +1,23 @@
+"""Before a model runs or trains, whoever is watching may ask for a go-ahead. By default nobody is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Work:
+    """Something that is neither recorded nor cached. Without `tokens`, its length is unknown."""
+
+    what: str
+    model: str | None = None
+    base_url: str | None = None
+    tokens: int | None = None
+    dollars: float = 0.0
+
+
+watcher: Callable[[Work], None] | None = None  # it raises to refuse
+
+
+def require(work: Work) -> None:
+    if watcher:
+        watcher(work)

@@ -1,0 +1,69 @@
+"""In JupyterLab, wait for the reader before work that is long, downloads a model or spends money.
+
+The plan foresees what a changed setting needs. An edited prompt or function shows only when the work is
+about to start, so every cache miss is watched too.
+"""
+
+from labkit.engine.consent import Work
+from labkit.lab import kernel
+from labkit.lab.plan import Plan, Use, describe_price, duration
+
+_ANSWERS = {"y": "go ahead", "q": "run a quick size, of about a minute, that gives no verdicts", "n": "stop"}
+
+
+class NeedsGoAhead(kernel.Stopped):
+    """A widget cannot wait for input, so it shows this beside a button."""
+
+
+class GoAhead:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.is_given = self.is_finished = False
+        self._given_in_cell: int | None = None
+        self._seconds = 0.0  # of live work that was too short to ask about
+
+    def ask_first(self, *, offer_quick: bool) -> bool:
+        """Show the plan, and return whether the reader chose the quick size."""
+        print(self.plan)
+        if not (self.plan.needs_go_ahead and kernel.can_ask()):
+            return False
+        answer = _ask("yqn" if offer_quick else "yn")
+        self.is_given = True
+        return answer == "q"
+
+    def give(self) -> None:
+        """It holds until the run finishes, and after that for one cell at a time."""
+        self.is_given, self._given_in_cell, self._seconds = True, kernel.cell_number(), 0.0
+
+    def __call__(self, work: Work) -> None:
+        holds = self.is_given and (not self.is_finished or self._given_in_cell == kernel.cell_number())
+        if holds or not kernel.can_ask():
+            return
+        use = Use(work.model or "", work.base_url, work.dollars)
+        seconds = self._seconds + (use.seconds(work.tokens) if work.tokens else 0)
+        if work.tokens is not None and seconds <= 60 and not (use.needs_download or use.may_charge):
+            self._seconds = seconds
+            return
+        lines = [f"Neither recorded nor cached, so it would run live: {work.what}."]
+        lines += [f"Time: roughly {duration(seconds - self._seconds)}."] if work.tokens else []
+        lines += [describe_price([use], work.dollars)] if work.model else []
+        if kernel.in_widget.get():
+            raise NeedsGoAhead("\n".join(lines))
+        if self.plan.all_stages and (work.tokens is None or not self.is_finished):
+            lines += [
+                "More may follow. If the whole notebook ran live:",
+                self.plan.price(self.plan.all_stages),
+            ]
+        print(*lines, sep="\n")
+        _ask("yn")
+        self.give()
+
+
+def _ask(offered: str) -> str:
+    question = "; ".join(f"{letter} to {_ANSWERS[letter]}" for letter in offered)
+    answer = ""
+    while answer not in list(offered):
+        answer = input(f"Type {question}: ").strip().lower()[:1]
+    if answer == "n":
+        raise kernel.Stopped("Nothing was run live. Undo the change, or run this cell again to go ahead.")
+    return answer

@@ -1,0 +1,45 @@
+"""Replace a checkout's committed results by those of a finished run."""
+
+import shutil
+from pathlib import Path
+
+import nbformat
+
+from labkit.lab import claims, plots
+from labkit.paths import replacing
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def refresh(path: Path, folder: Path) -> None:
+    """The notebook, its figures, its ledger rows and its recording."""
+    notebook = nbformat.read(folder / path.name, as_version=4)
+    notebook.cells = [
+        cell for cell in notebook.cells if "injected-parameters" not in cell.metadata.get("tags", [])
+    ]
+    # Stored widget state stops GitHub from rendering a notebook, and papermill's metadata holds paths.
+    notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
+    for cell in notebook.cells:
+        cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
+        for output in list(cell.get("outputs", [])):
+            if _WIDGET in output.get("data", {}) and "%|" in output.data.get("text/plain", "")[:80]:
+                cell.outputs.remove(output)  # a progress bar
+            elif _WIDGET in output.get("data", {}):
+                output.data = {"text/plain": "[Run this cell in JupyterLab to use the widget.]"}
+    with replacing(path) as scratch:
+        nbformat.write(notebook, scratch)
+    root = path.parent.parent
+    for old in (root / "figures").glob(f"{path.stem[:2]}_*.png"):
+        old.unlink()
+    copies = {
+        figure: root / "figures" / f"{path.stem[:2]}_{figure.name}" for figure in folder.glob("figures/*.png")
+    }
+    copies[folder / "claims.json"] = root / "data" / "ledger" / f"{path.stem}.json"
+    copies[folder / "recording.parquet"] = root / "data" / "recordings" / f"{path.stem}.parquet"
+    for source, target in copies.items():
+        with replacing(target) as scratch:
+            shutil.copyfile(source, scratch)
+    shutil.rmtree(models := root / "data" / "recordings" / path.stem, ignore_errors=True)
+    if (folder / "recording").exists():
+        shutil.copytree(folder / "recording", models)
+    plots.save(plots.ledger(claims.ledger()), root / "figures" / "ledger.png")

@@ -1,0 +1,1 @@
+"""RASO's two small harnesses, and the optimisers that it is compared with."""

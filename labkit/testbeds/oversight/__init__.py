@@ -1,0 +1,1 @@
+"""What a tiny learner needs under ANCHOR: a warm start, and a reviewer by rule."""

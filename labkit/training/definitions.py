@@ -1,0 +1,113 @@
+"""A function's code without its comments, layout, docstrings or annotations, and the names that it reads.
+
+The result is the same under every Python version, which bytecode and `ast.dump` are not.
+"""
+
+import ast
+import dis
+import linecache
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType
+from typing import Any
+
+from labkit.engine.requests import digest
+
+_WITHOUT_EFFECT = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
+
+
+@dataclass(frozen=True)
+class Definition:
+    digest: str
+    chains: tuple[tuple[str, ...], ...]  # each name that it reads, with the attributes after it: (cfg, seed)
+    global_names: frozenset[str]
+    texts: tuple[str, ...]  # its string constants
+
+
+def definition_of(function: FunctionType) -> Definition:
+    code = function.__code__
+    # The syntax tree of a notebook's cell or of a test is altered before it is compiled.
+    is_as_written = type(function.__globals__.get("__loader__")) is SourceFileLoader
+    return _define(code, code.co_filename, is_as_written)
+
+
+@lru_cache(maxsize=4096)
+def _define(code: CodeType, file: str, is_as_written: bool) -> Definition:
+    linecache.checkcache(file)
+    if not (source := "".join(linecache.getlines(file))):
+        raise TypeError(
+            f"A grid cannot read the source of {code.co_qualname}. Define it in a file or a cell."
+        )
+    if is_as_written and code not in _compiled(source, file):
+        raise RuntimeError(f"{file} has changed since it was imported. Restart Python to use the change.")
+    nodes = [node for node in _functions(source) if _holds(node, code)]
+    inside = [inner for node in nodes for inner in ast.walk(node)]
+    steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+    return Definition(
+        digest(_as_lists(nodes)),
+        tuple(sorted({chain for node in nodes for chain in _chains(node)})),
+        frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"),
+        tuple(sorted({n.value for n in inside if isinstance(n, ast.Constant) and isinstance(n.value, str)})),
+    )
+
+
+@lru_cache(maxsize=64)
+def _functions(source: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda]:
+    kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)]
+
+
+@lru_cache(maxsize=64)
+def _compiled(source: str, file: str) -> list[CodeType]:
+    return list(_nested(compile(source, file, "exec", dont_inherit=True)))
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _holds(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, code: CodeType) -> bool:
+    if not isinstance(node, ast.Lambda):
+        first_line = min(part.lineno for part in [node, *node.decorator_list])
+        return (node.name, first_line) == (code.co_name, code.co_firstlineno)
+    if ("<lambda>", node.lineno) != (code.co_name, code.co_firstlineno):
+        return False
+    # One line may have several lambdas.
+    start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+    places = [(line or 0, column or 0) for line, _, column, last in code.co_positions() if last]
+    return all(start <= place < end for place in places)
+
+
+def _chains(node: ast.AST, attributes: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if isinstance(node, ast.Name):
+        yield node.id, *attributes
+    elif isinstance(node, ast.Attribute):
+        yield from _chains(node.value, (node.attr, *attributes))
+    else:
+        annotations = getattr(node, "annotation", None), getattr(node, "returns", None)
+        for child in ast.iter_child_nodes(node):
+            if child not in annotations:
+                yield from _chains(child)
+
+
+def _as_lists(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_as_lists(item) for item in node if not _is_docstring(item)]
+    if isinstance(node, ast.Constant):
+        return repr(node.value)
+    if isinstance(node, ast.JoinedStr):  # some versions leave empty pieces in an f-string
+        return ["f", *(piece for piece in _as_lists(node.values) if piece != "''")]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = {name: value for name, value in ast.iter_fields(node) if value not in (None, [])}
+    kept = {name: _as_lists(value) for name, value in fields.items() if name not in _WITHOUT_EFFECT}
+    return [type(node).__name__, kept]
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

@@ -1,0 +1,19 @@
+# Paper scale.
+# A setting that is not here keeps its default from settings.py. The parameters cell and -p overrule both.
+
+# The largest agents fit no single card: serve the pool, and pass base_url.
+agents:  # the paper's pool
+  Mistral-7B: {model: mistralai/Mistral-7B-Instruct-v0.3, prices: [0.7, 0.7]}
+  Qwen-7B: &qwen {model: Qwen/Qwen2.5-7B-Instruct, prices: [0.7, 0.7]}
+  Llama-8B: &llama {model: meta-llama/Llama-3.1-8B-Instruct, prices: [0.8, 0.8]}
+  Gemma-27B: {model: google/gemma-2-27b-it, prices: [2.7, 2.7]}
+  Mixtral-8x22B: {model: mistralai/Mixtral-8x22B-Instruct-v0.1, prices: [3.9, 3.9]}  # priced by active parameters
+  Llama-70B: {model: meta-llama/Llama-3.1-70B-Instruct, prices: [7, 7]}
+orchestrator: {model: Qwen/Qwen2.5-3B-Instruct, prices: [0.3, 0.3]}  # The model that learns the handbook
+other_orchestrators: [*qwen, *llama]  # Models that only borrow it
+votes: 5  # Samples behind each of an orchestrator's decisions
+tasks: [nq_open, hotpotqa, gsm8k, math500]  # Each a family:level, a public set or a file
+train_tasks: 12  # From each entry of tasks
+test_tasks: 250  # From each entry of tasks
+answer_tokens: 64  # The limit of an agent's answer
+code_tokens: 256  # The limit of an agent's program

@@ -1,0 +1,15 @@
+# The smallest run that reaches every cell, live, in about a minute. It gives no verdicts.
+# A setting that is not here keeps its default from settings.py. The parameters cell and -p overrule both.
+
+sizes: [16, 60]  # Training queries along the learning curves
+splits: 2  # Random splits of the logs
+rl_steps: 8  # Of the router that is trained by reinforcement learning
+agents:  # The live pool, weakest first: Engine arguments with prices
+  135M: &small {model: HuggingFaceTB/SmolLM2-135M-Instruct, prices: [0.0135, 0.0135]}
+orchestrator: *small  # The model that learns the handbook
+other_orchestrators: [*small]  # Models that only borrow it
+tasks: ["products:1", "lookup:1"]  # one that code helps with, and one that search does
+train_tasks: 3  # From each entry of tasks
+test_tasks: 3  # From each entry of tasks
+answer_tokens: 6  # The limit of an agent's answer
+code_tokens: 12  # The limit of an agent's program

@@ -1,0 +1,22 @@
+# Paper scale.
+# A setting that is not here keeps its default from settings.py. The parameters cell and -p overrule both.
+
+# The pretrained Director, trained with LoRA
+director_model: {model: Qwen/Qwen3.5-4B, options: {enable_thinking: false}}
+writer_model: &large {model: Qwen/Qwen3.5-9B, options: {enable_thinking: false}}  # RASI's optimiser
+reviewer_model: *large  # With none, a rule reviews
+worker_models:  # By name, with prices; the first is the default
+  large: {model: Qwen/Qwen3.5-9B, options: {enable_thinking: false}, prices: [0.9, 0.9]}
+  small: {model: Qwen/Qwen3.5-2B, options: {enable_thinking: false}, prices: [0.2, 0.2]}
+cost_weight: 700  # these Workers cost about 25 times as much
+train_tasks: 100  # For each source
+test_tasks: 100  # For each source
+answer_tokens: 32  # The limit of a Worker's answer
+nano_seeds: 0  # Training runs of the nano Director in each variant; 0 leaves it out
+live_cycles: 1  # Of the short run that trains while you watch
+lora_seeds: 5  # Its training runs in each variant; 0 leaves it out
+lora_warm_steps: 0  # Of its warm start; with 0, its prompt explains the edits
+lora_cycles: 50  # Of its self-play
+lora_pairs: 12  # A cycle has twice as many tasks
+lora_rank: 64  # Of its adapter
+lora_learning_rate: 1e-5  # Of its policy gradient
