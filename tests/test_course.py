@@ -1,5 +1,7 @@
 """Each notebook as a student meets it: in JupyterLab, with every widget worked."""
 
+import re
+
 import nbformat
 import pytest
 from browser import running
@@ -22,7 +24,7 @@ def test_every_widget_follows_its_control_and_markup_stays_text(path, tmp_path):
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = []
-            cell.source = cell.source.replace("mode: str = None", "mode: str = 'replay-only'")
+            cell.source += "\nmode = 'replay-only'" * ("parameters" in cell.metadata.get("tags", []))
     notebook.cells.append(nbformat.v4.new_code_cell(MARKUP))
     nbformat.write(notebook, tmp_path / path.name)
     with running(tmp_path / path.name) as page:
@@ -37,6 +39,13 @@ def test_every_widget_follows_its_control_and_markup_stays_text(path, tmp_path):
                 continue
             before = view.inner_html()
             if slider.count():
+                for one in slider.all():  # each to both of its ends
+                    for key in ("End", "Home"):
+                        one.press(key)
+                        page.wait_for_timeout(300)
+                        page.get_by_text("| Idle").wait_for()
+                        assert not re.search(r"\b\w+Error: ", view.inner_text())
+                before = view.inner_html()
                 slider.first.press("ArrowRight")
             elif box.get_by_role("textbox").count():  # there is no recording for it, and the widget says so
                 box.get_by_role("textbox").fill("Sort by date")
@@ -48,6 +57,12 @@ def test_every_widget_follows_its_control_and_markup_stays_text(path, tmp_path):
             )
             box.screenshot(path=tmp_path / f"widget_{number}.png")
             moved += 1
+        page.get_by_role("menuitem", name="Settings", exact=True).click()
+        page.locator(".lm-Menu-item").filter(has_text=re.compile("^Theme")).hover()
+        page.locator(".lm-Menu-item").filter(has_text=re.compile("^JupyterLab Dark$")).click()
+        page.locator("body[data-jp-theme-light='false']").wait_for()
+        for text in outputs.locator(".widget-html pre").all():
+            assert text.evaluate("text => getComputedStyle(text).color").startswith(("rgb(255", "rgba(255"))
         assert moved > 1  # the last is this test's own
         assert outputs.get_by_text("<img class='injected' src=x>").count() == 2
         assert not page.locator(".injected, .progress-bar-danger").count()

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import symtable
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from servers import TRANSFORMERS, serving
 
 from labkit.adaptation import History
 from labkit.lab import claims, parameters
+from labkit.lab.notebooks import Notebook
 from labkit.library import public_skills, read_skills
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
@@ -68,15 +70,36 @@ def test_the_committed_notebook_shows_its_outputs_and_nothing_of_the_machine(pat
 
 
 @each_notebook
-def test_papermill_sees_every_parameter(path):
-    first = next(cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
-    assert papermill.inspect_notebook(path).keys() == parameters.declared(first.source).keys()
+def test_the_parameters_cell_is_short_and_overrules_no_preset(path):
+    notebook = Notebook.read(path)
+    assert papermill.inspect_notebook(path).keys() == notebook.declared.keys()
+    assert len(notebook.declared) <= 13
+    for scale in parameters.SCALES:
+        assert notebook.config.resolve(notebook.defaults | {"scale": scale}) == notebook.config.resolve(
+            {"scale": scale}
+        )
+    assert all(about for _, _, about in notebook.config.help())
+
+
+@each_notebook
+def test_no_later_cell_takes_a_settings_name(path):
+    """A variable with a setting's name is that setting."""
+    _, *cells = (cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    symbols = [symbol for cell in cells for symbol in symtable.symtable(cell, "cell", "exec").get_symbols()]
+    made = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    assert "cfg" in made and not made & Notebook.read(path).schema.keys()
+
+
+@each_notebook
+def test_every_released_parameter_is_still_a_setting(path, root):
+    released = json.loads((root / "tests/formats/v1/parameters.json").read_text())
+    assert set(released[path.stem].split()) <= Notebook.read(path).schema.keys()
 
 
 @pytest.mark.parametrize(
     "path",
-    # The first two take minutes, in live training and in refitting on the public logs.
-    [pytest.param(path, marks=pytest.mark.slow) for path in NOTEBOOKS[:2]] + NOTEBOOKS[2:],
+    # SkillOrchestra takes minutes to refit on the public logs.
+    [pytest.param(path, marks=[pytest.mark.slow] * (path.stem == "01_skillorchestra")) for path in NOTEBOOKS],
     ids=lambda path: path.stem,
 )
 def test_recordings_alone_reproduce_the_committed_ledger(path, root, tmp_path, monkeypatch):
@@ -91,10 +114,7 @@ def test_recordings_alone_reproduce_the_committed_ledger(path, root, tmp_path, m
             assert again["verdict"] == "not run"
         elif committed["estimate"] is not None:
             assert again["verdict"] == committed["verdict"]
-            if committed["low"] is None:  # a precondition failed, so the interval is unbounded
-                assert again["estimate"] == pytest.approx(committed["estimate"])
-            else:
-                assert committed["low"] <= again["estimate"] <= committed["high"]
+            assert committed["low"] <= again["estimate"] <= committed["high"]
             compared += 1
     assert compared or path.stem == "00_tour"
 
@@ -115,7 +135,7 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, roo
     from labkit.tasks import public_tasks
 
     short = {"substitute": small_model, "test_tasks": 1, "survey_tasks": 1, "held_out_tasks": 2}
-    short |= {"nano_steps": 2, "lora_steps": 2, "lora_seeds": 1, "batch": 2}
+    short |= {"nano_steps": 2, "nano_seeds": 1, "lora_steps": 2, "lora_seeds": 1, "batch": 2}
     if path.stem == "03_r2orch":
         public(public_tasks, "mbpp")
         counts = [f"{use}_tasks" for use in ("survey", "train", "test", "held_out", "swapped", "search")]

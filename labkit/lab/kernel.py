@@ -47,22 +47,19 @@ def declared_in(namespace: Mapping[str, Any], known: Collection[str], *, strict:
     """The notebook's parameters beyond the `known` ones, with their types.
 
     Variables keep the order in which they were made: the parameters cell's, papermill's, then the imports.
-    A name there with no annotation is papermill's, and a mistake, if it is like a known one or `strict`.
+    An unknown name after the last annotated one is a mistake, if `strict` or if it is like an annotated one.
     """
     annotations = namespace.get("__annotations__", {})
     names = (name for name in namespace if not name.startswith(("_", "PAPERMILL_")))
     onward = dropwhile(lambda name: name not in known and name not in annotations, names)
     plain = str | int | float | list | dict | None
-    found = list(takewhile(lambda name: isinstance(namespace[name], plain), onward))
+    found = list(takewhile(lambda name: name in annotations or isinstance(namespace[name], plain), onward))
     schema = {name: parameters.as_type(annotations[name]) for name in annotations if name in {*found, *known}}
-    own = [*known, *schema]
-    for name in (name for name in found if name not in schema):
-        if RUNNING not in os.environ and not can_ask():  # `labkit run` has checked the names already
-            is_mistake = strict or difflib.get_close_matches(name, own, cutoff=0.75)
-            parameters.refuse_unknown([name] if is_mistake else [], own)
-        if not strict:
-            schema[name] = Any
-    return schema
+    if RUNNING not in os.environ and not can_ask():  # `labkit run` has checked the names already
+        last = takewhile(lambda name: name not in annotations, reversed(found))
+        mistakes = [name for name in last if strict or difflib.get_close_matches(name, schema, cutoff=0.75)]
+        parameters.refuse_unknown(mistakes, [*known, *schema])
+    return schema if strict else dict.fromkeys(found, Any) | schema
 
 
 def can_ask() -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from labkit.engine.cache import Cache
@@ -53,10 +53,18 @@ class Task:
         grader = GRADERS[self.grader] if isinstance(self.grader, str) else self.grader
         if self.grader == "choice":
             grader = partial(grade_choice, options=self.meta.get("choices", ()))
+        elif isinstance(self.grader, str) and len(reply) < 200:
+            grader = partial(_remembered, grader)
         scores = [grader(reply, answer) for answer in self.answers]
         if any(score is None or math.isnan(score) or not 0 <= score <= 1 for score in scores):
             raise ValueError(f"The grader gave task {self.id} {scores}; a score runs from 0 to 1.")
         return float(max(scores))
+
+
+@lru_cache(maxsize=8192)
+def _remembered(grader: Grader, reply: str, answer: str) -> float:
+    """Short replies recur, in a group's samples and from one step of training to the next."""
+    return grader(reply, answer)
 
 
 def check_grader(grader: str | Grader) -> None:

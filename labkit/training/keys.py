@@ -152,7 +152,8 @@ class Key:
             if isinstance(member, property | cached_property | staticmethod | classmethod):
                 member = next(getattr(member, a) for a in ("fget", "func", "__func__") if hasattr(member, a))
             if isinstance(member, FunctionType):
-                if _is_followed(inspect.unwrap(member)):  # and not generated, as a dataclass's are
+                # Python generates some, such as a dataclass's.
+                if _is_followed(inspect.unwrap(member)) and not name.startswith("__annotate"):
                     members.append((name, member))
             elif not name.startswith(("__", "_abc_", "_is_")):  # those are Python's own
                 members.append((name, member))
@@ -173,7 +174,8 @@ class Key:
                 self._packages |= (
                     {"labkit.tasks"} if function.__module__.startswith("labkit.tasks") else set()
                 )
-                return [function.__name__, self._describe([held, defaults])]
+                steps = [one for one in (function.__kwdefaults__ or {}).values() if callable(one)]
+                return [function.__name__, self._describe([held, steps])]  # such as a default prompt
             wrapped = getattr(function, "__wrapped__", None)
             return self._describe(wrapped) if wrapped and _is_followed(wrapped) else function.__name__
         definition, read = definition_of(function), []

@@ -11,13 +11,12 @@ from labkit.delegation import (
     Expected,
     Limits,
     World,
-    draw_scenarios,
     expecting,
     orchestrate,
 )
 from labkit.testbeds.delegation.apps import WORDS
 from labkit.testbeds.delegation.expert import Expert
-from labkit.testbeds.delegation.scenarios import DYNAMIC, STATIC
+from labkit.testbeds.delegation.scenarios import DYNAMIC, STATIC, draw_scenarios
 
 KINDS = (*STATIC, *DYNAMIC)
 

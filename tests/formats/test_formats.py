@@ -52,7 +52,8 @@ def trial(seed, rate):
 def test_a_grids_cell(tmp_path, monkeypatch):
     monkeypatch.setattr(grid, "ALGORITHM_VERSION", 1)
     cache = Cache(tmp_path, mode="replay-only", recordings=V1)
-    assert grid.run_grid(trial, {"a": {"rate": 0.5}}, [2], cache=cache).rows() == [(2.5, "a", 2)]
+    for _ in range(2):  # it moves to its new key, and is then found there
+        assert grid.run_grid(trial, {"a": {"rate": 0.5}}, [2], cache=cache).rows() == [(2.5, "a", 2)]
 
 
 def test_a_skill_ledger():
@@ -97,3 +98,16 @@ def test_a_runs_claims(tmp_path):
     shutil.copy(V1 / "claims.json", tmp_path)
     row = claims.ledger([tmp_path])[0]
     assert (row["id"], row["estimate"], row["verdict"]) == ("SO-1", 2, "supported")
+    assert list(row) == list(claims.SCHEMA)
+    assert (row["role"], row["premises"], row["missing"]) == (None, [], None)
+
+
+def test_a_runs_claims_in_version_2():
+    [row] = claims.read_rows(V1.with_name("v2") / "claims.json")
+    assert (row["verdict"], row["role"], row["contrast"], row["bound"]) == (
+        "premise not met",
+        "control",
+        "Gain",
+        1,
+    )
+    assert [(one["estimate"], one["at_least"], one["met"]) for one in row["premises"]] == [(3, 10, False)]

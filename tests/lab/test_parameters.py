@@ -76,6 +76,37 @@ def test_each_value_of_a_typed_list_is_read_by_its_parameters_type(name, text, e
     assert values == expected and list(map(type, values)) == list(map(type, expected))
 
 
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("{model: m, timeout: 1e3}", {"model": "m", "timeout": 1000.0}),
+        (
+            "{options: {a: [1e-3, None, False, false, '1', 2024-01-01, 1:30]}}",
+            {"options": {"a": [0.001, None, False, False, "1", "2024-01-01", "1:30"]}},
+        ),
+        ("{'model': 'm', 'seed': None}", {"model": "m", "seed": None}),
+    ],
+)
+def test_a_value_is_the_same_at_any_depth_however_it_is_given(text, value):
+    [swept] = parameters.split_values("model", text)
+    for given in (
+        value,
+        text,
+        parameters.Typed(text),
+        swept,
+        parameters.read_yaml(f"model: {text}")["model"],
+    ):
+        assert repr(parameters.check({"model": given}, SCHEMA)["model"]) == repr(value)
+
+
+def test_a_declared_type_holds_inside_a_list():
+    assert parameters.check({"x": "[007, no, 1.10]"}, {"x": list[str]}) == {"x": ["007", "no", "1.10"]}
+    assert repr(parameters.check({"x": [1, "1e-3"]}, {"x": list[float]})["x"]) == "[1.0, 0.001]"
+    for bad in ("[-1]", [True], "[1.5]"):
+        with pytest.raises(ValueError, match="'sizes' must be list"):
+            parameters.check({"sizes": bad}, SCHEMA)
+
+
 def test_a_value_from_python_with_no_declared_type_is_left_as_it_is():
     assert parameters.check({"loose": "3", "other": -1}, SCHEMA) == {"loose": "3", "other": -1}
 

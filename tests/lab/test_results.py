@@ -8,7 +8,7 @@ import pytest
 from matplotlib import pyplot as plt
 from typer.testing import CliRunner
 
-from labkit.lab import claims, notebooks, parameters, stats
+from labkit.lab import claims, notebooks, stats
 from labkit.lab import run as runs
 from labkit.lab.cli import app
 from labkit.lab.compare import differences
@@ -20,7 +20,6 @@ TASKS = pl.DataFrame({"task": [f"t{n}" for n in range(40)], "n": range(40)})
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Run a notebook's set-up cell, with its results in this folder."""
-    monkeypatch.setattr(parameters, "from_kernel", dict)
     monkeypatch.chdir(tmp_path)
     return lambda out, **settings: runs.Run("07_mine", {"scale": "cpu", "out": out} | settings, {"cpu": {}})
 

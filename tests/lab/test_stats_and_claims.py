@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -6,7 +7,7 @@ import pytest
 from scipy import stats as peer
 
 from labkit.lab import claims, plots, stats
-from labkit.lab.claims import Contrast
+from labkit.lab.claims import Contrast, Finding, Premise
 from labkit.lab.stats import Interval
 
 
@@ -85,9 +86,50 @@ def test_an_interval_over_seeds_is_students():
 )
 def test_verdicts(parts, verdict):
     assert (
-        claims.verdict([Contrast("", Interval(low, low, high, 100), bound) for low, high, bound in parts])
+        Finding([Contrast("", Interval(low, low, high, 100), bound) for low, high, bound in parts]).verdict
         == verdict
     )
+
+
+CLEAR = Interval(2, 1, 3, 100, seeds=3)
+
+
+@pytest.mark.parametrize(
+    ("interval", "premise", "trained", "verdict"),
+    [
+        (CLEAR, 10, True, "supported"),
+        (CLEAR, 9.9, True, "premise not met"),
+        (-1 * CLEAR, 9.9, True, "premise not met"),
+        (CLEAR, None, True, "inconclusive"),
+        (CLEAR, float("nan"), True, "inconclusive"),
+        (replace(CLEAR, seeds=2), 10, True, "inconclusive"),
+        (replace(-1 * CLEAR, seeds=2), 10, True, "inconclusive"),
+        (replace(CLEAR, seeds=1), 10, False, "supported"),
+        (replace(CLEAR, missing=0.05), 10, True, "supported"),
+        (replace(CLEAR, missing=0.051), 0, True, "not run"),
+    ],
+)
+def test_premises_seeds_and_lost_rollouts_decide_too(interval, premise, trained, verdict):
+    row = claims.make_row(
+        "AN-1", Finding([Contrast("Gain", interval)], [Premise("Room", premise, 10)], trained)
+    )
+    assert (row["verdict"], row["estimate"], row["contrast"], row["bound"]) == (
+        verdict,
+        interval.estimate,
+        "Gain",
+        0,
+    )
+
+
+def test_the_missing_share_is_the_worse_sides_and_survives_a_change_of_unit():
+    whole, holed = records([1.0] * 50), records([None] * 4 + [0.0] * 46)
+    assert (
+        (100 * stats.paired(whole, holed)).missing
+        == stats.paired(holed, whole, 2 * pl.col("score")).missing
+        == 0.08
+    )
+    assert stats.paired(whole.with_columns(lost=pl.int_range(50) < 10), holed).missing == 0.2
+    assert stats.mean(whole).missing == 0
 
 
 def test_a_censored_measurement_cannot_contradict():
@@ -102,6 +144,7 @@ def test_the_committed_ledger_lists_every_claim_and_its_verdicts_follow_from_its
     rows = claims.ledger()
     assert len({row["id"] for row in rows}) == 37
     fields = "id paper statement reported estimate low high n seeds verdict evidence models data scale note"
+    fields += " role premises contrast bound missing"
     for row in rows:
         assert list(row) == fields.split()
         assert (row["verdict"] == "not run") == (row["estimate"] is None)
@@ -111,23 +154,40 @@ def test_the_committed_ledger_lists_every_claim_and_its_verdicts_follow_from_its
                 Contrast("", Interval(0, float(low), float(high), row["n"]), float(bound), bool(least))
                 for bound, least, low, high in parts
             ]
-            assert claims.verdict(again) == again[0].verdict == row["verdict"]
+            assert row["role"] in claims.ROLES and row["missing"] <= 0.05
+            assert (row["note"].partition(" (needs")[0], again[0].above) == (row["contrast"], row["bound"])
+            met = {premise["met"] for premise in row["premises"]}
+            assert (row["verdict"] == "premise not met") == (False in met)
+            if row["verdict"] in ("supported", "contradicted"):
+                assert Finding(again).verdict == again[0].verdict == row["verdict"] and met <= {True}
             ends = again[0].interval.low, again[0].interval.high
             stored = [None if abs(end) == float("inf") else end for end in ends]  # JSON has no infinity
             assert stored == pytest.approx([row["low"], row["high"]], abs=0.006)
 
 
-def test_the_ledgers_figure_has_each_verdict_on_its_claims_line_under_its_evidence():
+def test_the_ledgers_figure_has_each_verdict_on_its_claims_line_under_its_role():
     rows = claims.ledger()
     [ax] = plots.ledger(rows).axes
-    ids = [label.get_text().split()[0] for label in ax.get_yticklabels()]
+    ids = {
+        text.get_position()[1]: text.get_text() for text in ax.texts if text.get_text() in claims.statements()
+    }
+    headings = {
+        text.get_position()[0]: text.get_text()
+        for text in ax.texts
+        if text.get_text() in ("Controls", "Replications")
+    }
     verdicts = {style["marker"]: verdict for verdict, style in plots.VERDICTS.items()}
     drawn = [
-        (ids[y], claims.EVIDENCE[round(x)], verdicts[mark.get_marker()])
+        (
+            ids[y],
+            headings[min(headings, key=lambda at, x=x: abs(at - x))].lower()[:-1],
+            verdicts[mark.get_marker()],
+        )
         for mark in ax.lines
         for x, y in zip(*mark.get_data(), strict=True)
+        if mark.get_marker() in verdicts
     ]
-    assert sorted(drawn) == sorted((r["id"], r["evidence"], r["verdict"]) for r in rows if r["scale"])
+    assert sorted(drawn) == sorted((r["id"], r["role"], r["verdict"]) for r in rows if r["scale"])
 
 
 def test_stacked_frames_keep_their_names_and_columns_and_a_frame_of_nothing_adds_no_row():

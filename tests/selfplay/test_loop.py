@@ -189,13 +189,17 @@ def test_stored_graphs_keep_their_prompts_and_run_once_on_other_workers(model, w
     assert agent.instruction and request["messages"][0]["content"].startswith(agent.instruction)
 
 
-@pytest.mark.parametrize(
-    "wrong", [{"cycles": 0}, {"pairs": 0}, {"method": Method(visible=6)}, {"method": Method(audited=30)}]
-)
+@pytest.mark.parametrize("wrong", [{"cycles": 0}, {"pairs": 0}])
 def test_a_run_that_makes_no_sense_is_refused(model, workers, wrong):
     policy = Policy(Engine(model, cache=False), lora_rank=0)
     with pytest.raises(ValueError, match="must be at least 1"):
         self_play(policy, Director(policy.engine, RULES), workers, TASKS, CARDS, **{"cycles": 1} | wrong)
+
+
+@pytest.mark.parametrize("wrong", [{"visible": 6}, {"audited": 30}])
+def test_a_method_that_makes_no_sense_is_refused(wrong):
+    with pytest.raises(ValueError, match="visible must be 0 to 5"):
+        Method(**wrong)
 
 
 def test_a_grid_runs_again_with_other_workers_passages_or_card_writer():

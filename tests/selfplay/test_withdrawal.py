@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from labkit import SkillLedger
-from labkit.selfplay.withdrawal import _evidence
+from labkit.selfplay.withdrawal import _e_value
 
 HELPS, HARMS, HOPELESS, EVEN = (
     ([0, 0, 0], [1, 1]),
@@ -82,7 +82,7 @@ def test_the_evidence_is_the_wealth_of_its_bettors():
         for bet in (0.2, 0.4, 0.6, 0.9)
         for start in range(1, 10)
     ]
-    assert _evidence(payoffs) == pytest.approx(sum(wealth) / 4)
+    assert _e_value(payoffs) == pytest.approx(sum(wealth) / 4)
 
 
 def test_the_strict_rule_ignores_hopeless_groups_and_can_change_its_mind():

@@ -73,8 +73,8 @@ def test_a_path_is_known_by_its_contents_and_an_opaque_argument_is_refused(tmp_p
     for text in "ab":
         (tmp_path / "file").write_text(text)
         assert run_grid(trial, {"a": {"file": tmp_path / "file"}}, [0])["text"].item() == text
-    with pytest.raises(TypeError, match="DataFrame"):
-        run_grid(trial, {"a": {"file": pl.DataFrame()}}, [0])
+    with pytest.raises(TypeError, match="count"):
+        run_grid(trial, {"a": {"file": itertools.count()}}, [0])
 
 
 def test_an_engine_is_known_by_its_model(tmp_path):

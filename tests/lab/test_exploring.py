@@ -1,0 +1,196 @@
+"""Settings, the plan, and the go-ahead."""
+
+from pathlib import Path
+
+import ipywidgets
+import polars as pl
+import pytest
+from typer.testing import CliRunner
+
+from labkit import Engine
+from labkit.engine import consent, progress
+from labkit.lab import kernel, widgets
+from labkit.lab.cli import app
+from labkit.lab.notebooks import Notebook, find
+from labkit.lab.plan import Use
+from labkit.lab.run import Run
+from labkit.training import run_grid
+
+SETTINGS = """
+from labkit.lab.settings import Model, Settings, Stage, count, setting
+
+class Mine(Settings):
+    model: Model = setting("nobody/Absent-360M", "The solver")
+    size: int = count(100, "Tasks")
+    rate: float = setting(0.5, "A share", le=1)
+    title: str = setting("A", "Of the figure")
+
+    def stages(self):
+        return [Stage("solving", self.size, 1000, 10, "size rate model", {"solver": self.model})]
+"""
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Run a set-up cell. A reader is there if there are `answers` to give."""
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "configs" / "mine").mkdir(parents=True)
+    (folder / "settings.py").write_text(SETTINGS)
+    (folder / "smoke.yaml").write_text("size: 2\nrate: 1e-1  # a comment")
+
+    def run(namespace, answers=None):
+        monkeypatch.setattr(kernel, "can_ask", lambda: answers is not None)
+        monkeypatch.setattr("builtins.input", lambda _: answers.pop(0))
+        namespace.setdefault("scale", "cpu")
+        return Run("mine", namespace)
+
+    return run
+
+
+def labkit(*arguments):
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).output
+
+
+def test_a_parameter_overrules_the_preset_even_with_the_default_value(start):
+    assert start({"scale": "smoke", "size": None}).settings.size == 2
+    chosen = start({"scale": "smoke", "size": 100}).settings
+    assert (chosen.size, chosen.rate, chosen.title) == (100, 0.1, "A")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"rate": 35}, "'rate' must be less than or equal to 1, not 35"),
+        ({"size": 0}, "'size' must be greater than or equal to 1"),
+        ({"model": {"model": "m", "prise": 1}}, "need a model, and may have"),
+        ({"scale": "cpu", "sise": 3}, "Unknown parameter 'sise'"),
+    ],
+)
+def test_a_bad_value_is_refused_at_once(start, given, message):
+    with pytest.raises(ValueError, match=message):
+        start(given)
+    assert not Path("runs").exists()
+
+
+def test_the_plan_gives_the_change_and_its_price_and_no_means_nothing_starts(start, capsys):
+    with pytest.raises(kernel.Stopped):
+        start({"size": 300}, ["what?", "No"])
+    shown = capsys.readouterr().out
+    for part in ("size = 300, from 100", "30 minutes", "nobody/Absent-360M (0.72 GB)", "Dollars: none"):
+        assert part in shown
+    assert not Path("runs").exists()
+
+
+def test_an_endpoints_plan_gives_dollars_and_no_download(start, capsys):
+    start({"model": {"model": "m", "base_url": "http://127.0.0.1:9/v1", "prices": [1, 4]}})
+    assert "Download: nothing.\nDollars: up to about $0.40." in capsys.readouterr().out
+
+
+def test_nobody_is_asked_about_a_replay_a_free_change_or_settings_that_have_finished(start):
+    start({}, [])
+    start({"title": "B"}, [])
+    start({"size": 300}, answers := ["y"]).finish()
+    assert not answers
+    start({"size": 300}, [])
+
+
+def test_the_quick_size_keeps_the_change_and_gives_no_verdict(start):
+    from labkit.lab import claims, stats
+
+    run = start({"rate": 0.9}, ["q"])
+    assert (run.settings.size, run.settings.rate) == (2, 0.9)
+    run.claim(
+        "AN-1",
+        claims.Contrast("Gain", stats.Interval(2, 1, 3, 99)),
+        evidence="simulation",
+        models=[],
+        data="",
+    )
+    assert [row["verdict"] for row in run.rows.values()] == ["not run"]
+
+
+def test_work_that_the_plan_did_not_foresee_asks_when_it_is_reached(start, capsys):
+    run = start({}, answers := ["n", "n", "y"])
+    with pytest.raises(kernel.Stopped):
+        run.engine("solver", run.settings.model).generate(["An edited prompt"])
+    assert "1 call to nobody/Absent-360M" in capsys.readouterr().out
+
+    def trial(seed):
+        return pl.DataFrame({"score": [seed]})
+
+    with pytest.raises(kernel.Stopped):
+        run_grid(trial, {"a": {}}, [0], cache=run.cache)
+    for seeds in ([0], [1, 2]):  # one answer serves for the rest of the run
+        assert run_grid(trial, {"a": {}}, seeds, cache=run.cache)["score"].to_list() == seeds
+    assert not answers
+
+
+def test_a_moment_with_a_model_that_is_here_needs_no_go_ahead(start, root):
+    start({}, [])
+    [[reply]] = Engine(root / "tests/formats/v1/model", device="cpu").generate(["a"], max_tokens=2)
+    assert reply.output_tokens
+
+
+def test_a_widget_shows_the_price_beside_a_button(start):
+    def view(x):
+        if x:
+            consent.require(consent.Work("a call", "nobody/Absent-1.7B", tokens=10))
+        return f"At {x}"
+
+    start({}, [])
+    slider, shown = widgets.explore(view, x=ipywidgets.IntSlider(0)).children
+    slider.value = 1
+    price, button = shown.children
+    assert "3.4 GB" in price.value
+    button.click()
+    assert "At 1" in shown.children[0].value
+
+
+def test_a_parameter_that_changed_after_the_set_up_cell_is_refused_until_it_is_restored(start):
+    run = start(namespace := {"scale": "cpu", "title": None})
+    for change in ({"title": "B"}, {"size": 5}):
+        namespace |= change
+        for use in (lambda: run.settings.rate, lambda: run.record("tests", pl.DataFrame())):
+            with pytest.raises(kernel.Stopped, match=f"{min(change)} has changed .* Run"):
+                use()
+        namespace |= dict.fromkeys(change)
+    assert run.settings.title == "A"
+
+
+def test_the_values_in_force_are_shown_as_text(start):
+    assert "&lt;img src=x&gt;" in start({"title": "<img src=x>"})._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("a/SmolLM2-135M-Instruct", 0.135),
+        ("Qwen/Qwen3.5-9B", 9),
+        ("Mixtral-8x22B", 176),
+        ("Qwen3-30B-A3B", 30),
+        ("gpt-4o", None),
+    ],
+)
+def test_a_models_size_is_read_from_its_name(name, billions):
+    assert Use(name).billions == billions
+
+
+def test_help_lists_every_setting_and_a_dry_run_starts_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    listed = labkit("run", "03", "--help")
+    assert all(f"\n  {name} = " in listed for name in Notebook.read(*find(["03"])).schema)
+    assert "nano_cycles = 40" in listed and "--dry-run" in listed
+    plan = labkit("run", "06", "-p", "frequency", "0.5", "--dry-run")
+    assert "frequency = 0.5, from 0.35" in plan and "nano Director" in plan and "first cards" not in plan
+    assert not Path("runs").exists()
+
+
+def test_work_inside_work_shares_one_bar(monkeypatch):
+    made, tqdm = [], progress.tqdm
+    monkeypatch.setattr(progress, "tqdm", lambda *a, **k: made.append(tqdm(*a, **k)) or made[-1])
+    with progress.Progress("grid", 4, "run") as runs:
+        runs.advance()
+        with progress.Progress("training", 10, "step") as steps:
+            steps.advance(5)
+            [bar] = made
+            assert (bar.n, bar.postfix) == (pytest.approx(1.5, abs=0.05), "run 1 of 4, step 5 of 10")
