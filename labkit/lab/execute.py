@@ -89,7 +89,7 @@ def execute_all(
     apart = side_by_side and len(jobs) > 1 and cpus > 1
 
     def run(path: Path) -> tuple[Path, str | None, float]:
-        print(f"Running {path.stem} ...", flush=True)
+        print(f"Running {path.stem} ...\n", end="", flush=True)  # one write, which no other thread splits
         started, problem = time.monotonic(), None
         if apart:
             with tempfile.NamedTemporaryFile("r") as log:

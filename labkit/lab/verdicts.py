@@ -105,6 +105,8 @@ class Finding:
     def _decide(self) -> tuple[str, str]:
         if self.absent or not self.contrasts:
             return "not run", self.absent
+        if all(math.isnan(contrast.interval.estimate) for contrast in self.contrasts):
+            return "not run", "No task has a value on both sides."
         if self.missing > MAX_MISSING:
             return "not run", f"{self.missing:.1%} of one side's rollouts were lost, and the limit is 5%."
         if any(premise.met is False for premise in self.premises):
