@@ -43,7 +43,7 @@ def test_change_go_ahead_interrupt_and_restore(root, tmp_path):
         bar.screenshot(path=tmp_path / "bar.png")
         page.get_by_role("menuitem", name="Kernel", exact=True).click()
         page.locator(".lm-Menu-item[data-command='kernelmenu:interrupt']").click()
-        (stopped := outputs.filter(has_text="KeyboardInterrupt")).wait_for()
+        (stopped := outputs.filter(has_text="Stopped. Finished replies")).wait_for()
         assert len(stopped.inner_text().strip().splitlines()) == 1
         page.get_by_text("| Idle").wait_for()
         assert not conclusion.count()

@@ -8,7 +8,7 @@ from labkit.engine.consent import Work
 from labkit.lab import kernel
 from labkit.lab.plan import Plan, Use, describe_price, duration
 
-_ANSWERS = {"y": "go ahead", "q": "run a quick size, of about a minute, that gives no verdicts", "n": "stop"}
+_ANSWERS = {"y": "go ahead", "q": "run a quick size that gives no verdicts", "n": "stop"}
 
 
 class NeedsGoAhead(kernel.Stopped):
@@ -25,11 +25,19 @@ class GoAhead:
     def ask_first(self, *, offer_quick: bool) -> bool:
         """Show the plan, and return whether the reader chose the quick size."""
         print(self.plan)
-        if not (self.plan.needs_go_ahead and kernel.can_ask()):
+        if not (self.plan.needs_go_ahead() and kernel.can_ask()):
             return False
         answer = _ask("yqn" if offer_quick else "yn")
-        self.is_given = True
+        self.is_given = answer == "y"
         return answer == "q"
+
+    def switch_to_quick(self, plan: Plan) -> None:
+        """The quick size keeps the reader's own values, so it may still have a price."""
+        self.plan = plan
+        print(plan)
+        if plan.needs_go_ahead(seconds=300):
+            _ask("yn")
+        self.is_given = True
 
     def give(self) -> None:
         """It holds until the run finishes, and after that for one cell at a time."""

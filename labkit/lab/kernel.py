@@ -22,6 +22,9 @@ _INTERRUPTED = "Finished replies and training runs are kept. Run the cell again 
 class Stopped(StopRun):
     """The reader has something to decide or to run first. It is shown as one line."""
 
+    def _render_traceback_(self) -> list[str]:
+        return [f"Stopped. {self}"]
+
 
 class Values(SimpleNamespace):
     """The settings in force. Reading one refuses if a parameter has been changed since they were."""
@@ -72,13 +75,12 @@ def cell_number() -> int:
     return int(getattr(get_ipython(), "execution_count", 0))
 
 
-def shorten_errors() -> None:
-    """An interrupt, or a question to the reader, needs no traceback."""
+def shorten_interrupts() -> None:
+    """An interrupt needs no traceback."""
 
-    def show(shell: Any, _kind: type, error: BaseException, *_: Any, **__: Any) -> None:
+    def show(shell: Any, *_: Any, **__: Any) -> None:
         progress.close_all()
-        told = KeyboardInterrupt(_INTERRUPTED) if isinstance(error, KeyboardInterrupt) else error
-        shell.showtraceback((type(told), told, None), exception_only=True)
+        shell.showtraceback((Stopped, Stopped(_INTERRUPTED), None))
 
     if shell := get_ipython():
-        shell.set_custom_exc((KeyboardInterrupt, Stopped), show)
+        shell.set_custom_exc((KeyboardInterrupt,), show)

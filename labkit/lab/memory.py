@@ -27,3 +27,5 @@ def describe_memory(stages: Mapping[str, Roles], settings: Any) -> str:
         return f"{opening}\n{plan_memory(roles, gpu_gb=[80])}"
     except DoesNotFit as refusal:
         return f"{opening}\n{refusal}"
+    except OSError:
+        return "There is no GPU here, and no memory plan for one: a model's config.json could not be had."

@@ -65,7 +65,11 @@ class Use:
 
 class Plan:
     def __init__(self, name: str, config: Config, settings: Settings) -> None:
-        self.name, self.settings, self.all_stages = name, settings, settings.stages()
+        self.name, self.settings, self.all_stages = (
+            name,
+            settings,
+            [s for s in settings.stages() if s.calls != 0],
+        )
         preset = config.resolve({"scale": settings.scale})
         self.changed = {
             key: (value, getattr(preset, key))
@@ -92,8 +96,8 @@ class Plan:
         if self.mode == "replay-only" or self.marker.exists():
             return []
         if self.mode == "live" or self.settings.scale != "cpu":
-            return [stage for stage in self.all_stages if stage.calls]
-        return [stage for stage in self.all_stages if stage.calls and self._is_changed(stage)]
+            return self.all_stages
+        return list(filter(self._is_changed, self.all_stages))
 
     @property
     def is_replay(self) -> bool:
@@ -105,14 +109,12 @@ class Plan:
         )
 
     def memory(self) -> str:
-        return describe_memory(
-            {s.name: s.roles for s in self.all_stages if s.roles and s.calls}, self.settings
-        )
+        return describe_memory({s.name: s.roles for s in self.all_stages if s.roles}, self.settings)
 
-    @property
-    def needs_go_ahead(self) -> bool:
-        uses = [use for stage in self.stages for use in _uses(stage, self.settings)]
-        is_long = sum(map(self._seconds, self.stages)) > 60
+    def needs_go_ahead(self, seconds: float = 60) -> bool:
+        """A stage of unknown size asks when it starts, and its size is known."""
+        uses = [use for stage in self.stages if stage.calls for use in _uses(stage, self.settings)]
+        is_long = sum(map(self._seconds, self.stages)) > seconds
         return is_long or any(use.needs_download or use.may_charge for use in uses)
 
     def __str__(self) -> str:
@@ -121,19 +123,15 @@ class Plan:
             f"Changed: {key} = {show(new)}, from {show(old)}" for key, (new, old) in self.changed.items()
         ]
         if stages := self.stages:
-            rows = [
-                (f"  {s.name}", f"{s.calls:,} calls", f"{s.tokens:,} tokens", duration(self._seconds(s)))
-                for s in stages
-            ]
-            lines += ["This may run live. Whatever is recorded or cached is not run again.", align(rows)]
-            return "\n".join([*lines, self.price(stages)])
+            lines.append("This may run live. Whatever is recorded or cached is not run again.")
+            return "\n".join([*lines, align(list(map(self._row, stages))), self.price(stages)])
         if not self.is_replay and self.marker.exists():
             lines.append("You have run these settings before, so their results come from your cache.")
         else:
             lines.append(
                 "The experiments replay from recordings, with no model to download and nothing to pay."
             )
-        if self.all_stages:
+        if any(stage.calls for stage in self.all_stages):
             lines.append(f"With nothing replayed: {self._totals(self.all_stages)}.")
         return "\n".join(lines)
 
@@ -142,10 +140,27 @@ class Plan:
         every = list(dict.fromkeys(use for own in uses.values() for use in own))
         prices = {name: [use.price for use in own if use.base_url] for name, own in uses.items()}
         dollars = sum(stage.tokens * max(prices[stage.name], default=0) / 1e6 for stage in stages)
-        return f"In all: {self._totals(stages)}.\n{describe_price(every, dollars)}"
+        unknown = [stage.name for stage in stages if not (stage.calls or stage.minutes)]
+        totals = f"In all: {self._totals(stages)}.\n" * (len(unknown) < len(stages))
+        return totals + describe_price(every, dollars, is_whole=not unknown)
+
+    def _row(self, stage: Stage) -> tuple[str, ...]:
+        if not stage.calls:
+            return (
+                f"  {stage.name}",
+                "",
+                "",
+                duration(self._seconds(stage)) if stage.minutes else "as your file needs",
+            )
+        return (
+            f"  {stage.name}",
+            f"{stage.calls:,} calls",
+            f"{stage.tokens:,} tokens",
+            duration(self._seconds(stage)),
+        )
 
     def _totals(self, stages: Sequence[Stage]) -> str:
-        calls, tokens = sum(stage.calls for stage in stages), sum(stage.tokens for stage in stages)
+        calls, tokens = sum(stage.calls or 0 for stage in stages), sum(stage.tokens for stage in stages)
         where = "on two CPU cores"
         if any(use.base_url for stage in stages for use in _uses(stage, self.settings)):
             where += f", with an endpoint that handles {ENDPOINT_TOKENS_PER_SECOND:,} tokens a second"
@@ -159,6 +174,8 @@ class Plan:
         return any(fnmatch(key, pattern) for key in self.changed for pattern in patterns)
 
     def _seconds(self, stage: Stage) -> float:
+        if stage.calls is None:
+            return 60 * (stage.minutes or 0)
         uses = _uses(stage, self.settings)
         here = [use for use in uses if not use.base_url]
         if uses and not here:
@@ -169,7 +186,7 @@ class Plan:
         return 60 * usual.minutes * stage.tokens / usual.tokens * _size(here) / _size(usual_uses)
 
 
-def describe_price(uses: Iterable[Use], dollars: float) -> str:
+def describe_price(uses: Iterable[Use], dollars: float, *, is_whole: bool = True) -> str:
     uses = list(uses)
     absent = {use.model: use.billions for use in uses if use.needs_download}
     sizes = [
@@ -178,6 +195,8 @@ def describe_price(uses: Iterable[Use], dollars: float) -> str:
     unpriced = dict.fromkeys(use.model for use in uses if use.may_charge and not use.price)
     cost = [f"up to about ${dollars:,.2f}"] * (dollars > 0)
     cost += [f"unknown for {model}, which has no prices" for model in unpriced]
+    priced = {use.model: use.price for use in uses if use.may_charge and use.price and not is_whole}
+    cost += [f"up to ${price:g} for each million tokens of {model}" for model, price in priced.items()]
     return f"Download: {', '.join(sizes) or 'nothing'}.\nDollars: {'; '.join(cost) or 'none'}."
 
 
@@ -185,7 +204,7 @@ def duration(seconds: float) -> str:
     for unit, size, least in (("days", 86400, 3), ("hours", 3600, 1.5), ("minutes", 60, 1.5)):
         if seconds >= least * size:
             return f"{float(f'{seconds / size:.2g}'):,g} {unit}"
-    return "a minute" if seconds > 40 else "seconds"
+    return "a minute"
 
 
 def _size(uses: Sequence[Use]) -> float:

@@ -28,9 +28,10 @@ VERDICTS: dict[str, dict[str, Any]] = {
     "premise not met": {"color": PALETTE[1], "marker": "D", "fillstyle": "none"},
     "not run": {"color": "0.3", "marker": "_"},
 }
+_PREMISES = "A method's premises are what must be true for it to be able to help."
 _ROLE_COLUMNS = {
     "control": (0.7, ("Controls", "Does the method work in a\nworld that was built for it?")),
-    "replication": (0.9, ("Replications", "Does it work on real logs, or on\ntasks not shaped to suit it?")),
+    "replication": (0.9, ("Replications", "Does it work on real logs, or on\ntasks not built for it?")),
 }
 
 
@@ -129,7 +130,7 @@ def ledger(rows: Sequence[Row]) -> Figure:
         va="top",
         size=8.5,
     )
-    ax.set(xlim=(0, 1), ylim=(y + 0.2, -3.4))
+    ax.set(xlim=(-0.005, 1), ylim=(y + 0.2, -3.4))
     ax.set_axis_off()
     shown = {row["verdict"] for row in rows if row["scale"]} | {"supported", "contradicted"}
     marks = [
@@ -137,7 +138,7 @@ def ledger(rows: Sequence[Row]) -> Figure:
         for v in VERDICTS
         if v in shown
     ]
-    figure.legend(handles=marks, loc="outside lower left", frameon=False)
+    figure.legend(handles=marks, loc="outside lower left", frameon=False, title=_PREMISES, alignment="left")
     figure.set_figheight(1.9 + 0.2 * y)
     return figure
 

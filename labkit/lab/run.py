@@ -54,15 +54,14 @@ class Run:
     def __init__(
         self, name: str, namespace: Mapping[str, Any], scales: Mapping[str, Mapping[str, Any]] | None = None
     ) -> None:
-        kernel.shorten_errors()
+        kernel.shorten_interrupts()
         file = Path(os.environ[kernel.RUNNING]) if kernel.RUNNING in os.environ else None
         self.name, self._inputs = file.stem if file else name, Inputs(name, namespace, scales, file)
         self._in_force = self._inputs.resolve()
         self._go_ahead = GoAhead(Plan(self.name, self._inputs.config, self._in_force))
         if scales is None and self._go_ahead.ask_first(offer_quick=self._in_force.scale != "smoke"):
             self._in_force = self._inputs.resolve(quick=True)
-            self._go_ahead.plan = Plan(self.name, self._inputs.config, self._in_force)
-            print(self._go_ahead.plan)
+            self._go_ahead.switch_to_quick(Plan(self.name, self._inputs.config, self._in_force))
         consent.watcher = self._go_ahead
         chosen = with_paths(self._in_force)
         self.settings = kernel.Values(self._inputs.refuse_if_stale, **chosen)

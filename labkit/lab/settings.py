@@ -50,19 +50,20 @@ class Stage:
     """A part of a notebook's live work, whose `roles` are in memory together.
 
     `minutes` is its time on two CPU cores at the default settings. A change to a setting that one of the
-    patterns in `uses` matches makes it run again.
+    patterns in `uses` matches makes it run again. If its `calls` cannot be counted ahead, they are None,
+    and its `minutes` are for these settings, or None if the user's own file decides them.
     """
 
     name: str
-    calls: int
-    tokens_per_call: int
+    calls: int | None = None
+    tokens_per_call: int = 0
     minutes: float | None = None
     uses: str = "*"
     roles: Roles = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
-        return self.calls * self.tokens_per_call
+        return (self.calls or 0) * self.tokens_per_call
 
 
 class Settings(BaseModel):

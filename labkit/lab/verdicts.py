@@ -12,7 +12,7 @@ MAX_MISSING = 0.05
 MEANINGS = {
     "supported": "the premises hold, and the whole 95% interval is on the claim's side",
     "contradicted": "the premises hold, and the whole interval is on the other side",
-    "inconclusive": "the interval spans the bound, or there are too few tasks or seeds",
+    "inconclusive": "the interval spans the bound, seeds are too few, or a premise is unmeasured",
     "premise not met": "the method had no chance to help here, so this says nothing of the claim",
     "not run": "nothing was measured, or over 5% of the rollouts were lost",
 }

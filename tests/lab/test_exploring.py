@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from labkit import Engine
 from labkit.engine import consent, progress
-from labkit.lab import kernel, widgets
+from labkit.lab import claims, kernel, stats, widgets
 from labkit.lab.cli import app
 from labkit.lab.notebooks import Notebook, find
 from labkit.lab.plan import Use
@@ -95,9 +95,8 @@ def test_nobody_is_asked_about_a_replay_a_free_change_or_settings_that_have_fini
 
 
 def test_the_quick_size_keeps_the_change_and_gives_no_verdict(start):
-    from labkit.lab import claims, stats
-
-    run = start({"rate": 0.9}, ["q"])
+    run = start({"rate": 0.9}, answers := ["q", "y"])
+    assert not answers  # the quick size still has a model to download
     assert (run.settings.size, run.settings.rate) == (2, 0.9)
     run.claim(
         "AN-1",
@@ -182,6 +181,9 @@ def test_help_lists_every_setting_and_a_dry_run_starts_nothing(tmp_path, monkeyp
     assert "nano_cycles = 40" in listed and "--dry-run" in listed
     plan = labkit("run", "06", "-p", "frequency", "0.5", "--dry-run")
     assert "frequency = 0.5, from 0.35" in plan and "nano Director" in plan and "first cards" not in plan
+    own = "{model: m, base_url: 'http://127.0.0.1:9/v1', prices: [1, 4]}"
+    plan = labkit("run", "02", "-p", "task_file", "a.csv", "-p", "own_executor", own, "--dry-run")
+    assert "your own agent" in plan and "up to $4 for each million tokens of m" in plan
     assert not Path("runs").exists()
 
 

@@ -67,4 +67,10 @@ class Tour(Settings):
             Stage(
                 "LoRA", lora_calls, 230, 9, f"{training} lora_* learner", {"learner": Trained(self.learner)}
             ),
+            Stage(
+                "your own tasks",
+                None if self.task_file else 0,
+                uses="task_file",
+                roles={"solver": self.model},
+            ),
         ]

@@ -45,4 +45,5 @@ class SkillOrchestra(Settings):
             stages.append(
                 Stage(f"orchestrator {n}", calls, 330, 10, f"{uses} *orchestrator* votes cost_share", roles)
             )
-        return stages
+        routers = 1.5 * self.splits / 10 * max(1, self.rl_steps / 256)
+        return [*stages, Stage("routers on the logs", minutes=routers, uses="splits rl_steps")]

@@ -72,7 +72,23 @@ class Raso(Settings):
         uses = "seed seeds *_model harnesses corpus blocklist test_tasks k first_needs chars lesson_tokens"
         updating = f"{uses} *_tasks update* batch rollouts step_needs chunk"
         roles = {"executor": self.executor_model, "optimiser": self.optimiser_model}
+        is_own = (
+            self.task_file
+            or self.harness
+            or self.corpus_folder
+            or self.skill_file
+            or self.own_executor
+            or self.own_optimiser
+        )
+        own = {"executor": self.own_executor or self.executor_model}
+        own["optimiser"] = self.own_optimiser or self.own_executor or self.optimiser_model
         return [
             Stage("first skills", first, tokens, 140, f"{uses} more_seeds ks fractions", roles),
             Stage("updates", updated * (self.rollouts + self.test_tasks), tokens, 100, updating, roles),
+            Stage(
+                "your own agent",
+                None if is_own else 0,
+                uses="task_file harness *_folder skill_file own_*",
+                roles=own,
+            ),
         ]

@@ -141,4 +141,5 @@ class R2Orch(Settings):
                 "seed audit* skill_folder task_file",
                 {"audited": self.audited_model},
             ),
+            Stage("the short run", minutes=self.live_cycles / 30, uses="live_cycles"),
         ]

@@ -93,4 +93,5 @@ class POrchestra(Settings):
             Stage(
                 "your own worlds", 3 * turns * len(self.own_methods), 800, 5, "own_*", {"own": self.own_model}
             ),
+            Stage("the short run", minutes=self.live_scenarios / 80, uses="live_scenarios"),
         ]

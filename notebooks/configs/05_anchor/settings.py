@@ -84,4 +84,5 @@ class Anchor(Settings):
                 f"{uses} model lora_* review_tokens reviewer_model safety_*",
                 roles,
             ),
+            Stage("the short runs", minutes=self.live_steps / 50, uses="live_steps"),
         ]

@@ -93,4 +93,5 @@ class Capstone(Settings):
             ),
             Stage("nano Director", nano, 150, 65, f"{playing} nano_*"),
             Stage("pretrained Director", lora, 150, 70, f"{playing} lora_* director_model", directing),
+            Stage("the short run", minutes=self.live_cycles / 40, uses="live_cycles"),
         ]
