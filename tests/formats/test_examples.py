@@ -26,6 +26,7 @@ SHORTER |= {
     "steps=100": "steps=1, max_tokens=4, n=2, batch=1",
 }
 SHORTER |= dict.fromkeys(["steps=200", "steps=20", "steps=3"], "steps=1")
+UPGRADED = {"exams.group_by": "exams.drop('task').group_by"}  # the changelog's step for polars 2
 
 
 @pytest.mark.slow
@@ -43,7 +44,7 @@ def test_a_pages_examples(page, tmp_path, monkeypatch, server, root):
     names["trial"] = lambda seed, rate: pl.DataFrame({"score": [rate]})
     given = set(names)
     for example in RELEASED[page]:
-        for old, new in (SHORTER | {"http://127.0.0.1:8000/v1": server.url}).items():
+        for old, new in (SHORTER | UPGRADED | {"http://127.0.0.1:8000/v1": server.url}).items():
             example = example.replace(old, new)
         exec(example, names)
     assert names.keys() - given - {"__builtins__"}
