@@ -58,9 +58,10 @@ def test_every_widget_follows_its_control_and_markup_stays_text(path, tmp_path):
             box.screenshot(path=tmp_path / f"widget_{number}.png")
             moved += 1
         page.get_by_role("menuitem", name="Settings", exact=True).click()
-        page.locator(".lm-Menu-item").filter(has_text=re.compile("^Theme")).hover()
-        page.locator(".lm-Menu-item").filter(has_text=re.compile("^JupyterLab Dark$")).click()
-        page.locator("body[data-jp-theme-light='false']").wait_for()
+        page.locator(".lm-Menu-item").filter(has=page.get_by_text("Theme", exact=True)).click()
+        page.locator(".lm-Menu-item").filter(has=page.get_by_text("JupyterLab Dark", exact=True)).click()
+        page.locator("body[data-jp-theme-light='false']").wait_for(state="attached")
+        page.screenshot(path=tmp_path / "dark.png")
         for text in outputs.locator(".widget-html pre").all():
             assert text.evaluate("text => getComputedStyle(text).color").startswith(("rgb(255", "rgba(255"))
         assert moved > 1  # the last is this test's own

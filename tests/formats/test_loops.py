@@ -21,13 +21,13 @@ def policy():
 
 def play(checkpoint, cycles):
     trained, workers = policy(), Workers({"m": Engine(V1 / "model", device="cpu")}, answer_tokens=1)
-    director = Director(trained.engine, Rules(("answer",), ("m",), 1, 2))
+    director = Director(trained.engine, Rules(("answer",), ("m",), 1, 3))
     tasks, cards = [Task(word, word, word) for word in ("cat", "dog")], [Skill("c", "For cat.", "Go.")]
     return self_play(trained, director, workers, tasks, cards, cycles=cycles, pairs=1, checkpoint=checkpoint)
 
 
 def oversee(checkpoint, steps, comment):
-    game = RZero(explained=False, batch=1, n=2, max_tokens=2)
+    game = RZero(explained=False, batch=2, n=2, max_tokens=2)
     watch = {"gate": ReviewGate(1), "reviewer": lambda evidence: [comment] * len(evidence), "most_chars": 40}
     return evolve(
         game, {"challenger": policy(), "solver": policy()}, steps=steps, checkpoint=checkpoint, **watch

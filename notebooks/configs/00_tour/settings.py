@@ -32,7 +32,7 @@ class Tour(Settings):
     lora_steps: int = count(20, "Of its policy gradient")
     lora_seeds: int = count(3, "Its training runs")
 
-    task_file: str | None = setting(None, "Your own tasks, for the last section")
+    task_file: str | None = setting(None, "Your own tasks, for section 13")
     grader: str | None = setting(None, GRADER)
 
     @model_validator(mode="after")

@@ -33,7 +33,7 @@ class SkillOrchestra(Settings):
     answer_tokens: int = count(12, "The limit of an agent's answer")
     code_tokens: int = count(32, "The limit of an agent's program")
 
-    log_file: str | None = setting(None, "Your own log, for the last section")
+    log_file: str | None = setting(None, "Your own log, for section 12")
     price_file: str | None = setting(None, "Its agents' prices, if the log has no costs")
 
     def stages(self) -> list[Stage]:

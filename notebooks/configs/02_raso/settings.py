@@ -37,7 +37,7 @@ class Raso(Settings):
     ks: list[int] = setting([1, 10], "The other values of k, for RA-5")
     fractions: list[float] = setting([0.01, 0.1], "Shares of the corpus, for RA-6")
 
-    task_file: str | None = setting(None, "Your own tasks, for the last section")
+    task_file: str | None = setting(None, "Your own tasks, for your own agent")
     grader: str | None = setting(None, GRADER)
     harness: str | None = setting(None, "Your own, as file.py:name; with none, the agent gives one reply")
     goal: str = setting("Answer each question.", "What your tasks ask for, if you give no harness")
