@@ -26,6 +26,11 @@ class Stopped(StopRun):
         return [f"Stopped. {self}"]
 
 
+class BadSetting(ValueError):
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
 class Values(SimpleNamespace):
     """The settings in force. Reading one refuses if a parameter has been changed since they were."""
 

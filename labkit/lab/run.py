@@ -56,9 +56,12 @@ class Run:
     ) -> None:
         kernel.shorten_interrupts()
         file = Path(os.environ[kernel.RUNNING]) if kernel.RUNNING in os.environ else None
-        self.name, self._inputs = file.stem if file else name, Inputs(name, namespace, scales, file)
-        self._in_force = self._inputs.resolve()
-        self._go_ahead = GoAhead(Plan(self.name, self._inputs.config, self._in_force))
+        try:
+            self.name, self._inputs = file.stem if file else name, Inputs(name, namespace, scales, file)
+            self._in_force = self._inputs.resolve()
+            self._go_ahead = GoAhead(Plan(self.name, self._inputs.config, self._in_force))
+        except ValueError as error:
+            raise kernel.BadSetting(error) from None
         if scales is None and self._go_ahead.ask_first(offer_quick=self._in_force.scale != "smoke"):
             self._in_force = self._inputs.resolve(quick=True)
             self._go_ahead.switch_to_quick(Plan(self.name, self._inputs.config, self._in_force))

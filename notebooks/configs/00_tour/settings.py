@@ -29,8 +29,8 @@ class Tour(Settings):
     )
 
     learner: Model = setting(SMOL["135M"], "The model that is trained with LoRA, always in this process")
-    lora_steps: int = count(20, "Of its policy gradient")
-    lora_seeds: int = count(3, "Its training runs")
+    lora_steps: int = count(20, "Of the learner's policy gradient")
+    lora_seeds: int = count(3, "The learner's training runs")
 
     task_file: str | None = setting(None, "Your own tasks, for section 13")
     grader: str | None = setting(None, GRADER)

@@ -10,5 +10,5 @@ nano_steps: 3  # Of nano's policy gradient
 nano_seeds: 1  # Training runs of nano in each condition
 batch: 3  # Tasks in a training step
 held_out_tasks: 3  # That each trained model is tested on
-lora_steps: 1  # Of its policy gradient
-lora_seeds: 1  # Its training runs
+lora_steps: 1  # Of the learner's policy gradient
+lora_seeds: 1  # The learner's training runs

@@ -34,7 +34,7 @@ class SkillOrchestra(Settings):
     code_tokens: int = count(32, "The limit of an agent's program")
 
     log_file: str | None = setting(None, "Your own log, for section 12")
-    price_file: str | None = setting(None, "Its agents' prices, if the log has no costs")
+    price_file: str | None = setting(None, "Your log's agents' prices, if the log has no costs")
 
     def stages(self) -> list[Stage]:
         tasks = len(self.tasks) * (self.train_tasks + self.test_tasks)

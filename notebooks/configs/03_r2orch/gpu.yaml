@@ -29,11 +29,11 @@ live_cycles: 1  # Of the short run that trains while you watch
 nano_seeds: 0  # Training runs of the nano Director in each variant; 0 leaves it out
 # Its variants: full, and any others of section 7
 lora_variants: [full, never shown, always shown, fixed schedule, uniform tasks, no distillation]
-lora_warm_steps: 0  # Of its warm start; with 0, its prompt explains the edits
-lora_cycles: 200  # Of its self-play
+lora_warm_steps: 0  # Of the pretrained Director's warm start; with 0, its prompt explains the edits
+lora_cycles: 200  # Of the pretrained Director's self-play
 lora_pairs: 12  # A cycle has twice as many tasks
-lora_rank: 64  # Of its adapter
-lora_learning_rate: 1e-5  # Of its policy gradient
+lora_rank: 64  # Of the pretrained Director's adapter
+lora_learning_rate: 1e-5  # Of the pretrained Director's policy gradient
 grpo_steps: 200  # Of the baseline that trains a Worker; 0 leaves it out
-grpo_batch: 24  # Its tasks in a step
-grpo_group: 5  # Its rollouts for each task
+grpo_batch: 24  # The GRPO baseline's tasks in a step
+grpo_group: 5  # The GRPO baseline's rollouts for each task

@@ -57,24 +57,28 @@ class R2Orch(Settings):
     live_cycles: int = count(8, "Of the short run that trains while you watch")
 
     nano_seeds: int = setting(5, "Training runs of the nano Director in each variant; 0 leaves it out")
-    nano_warm_steps: int = count(1500, "Of its warm start")
-    nano_cycles: int = count(40, "Of its self-play")
+    nano_warm_steps: int = count(1500, "Of nano's warm start")
+    nano_cycles: int = count(40, "Of nano's self-play")
     nano_pairs: int = count(12, "A cycle has twice as many tasks")
-    nano_learning_rate: float = setting(5e-4, "Of its policy gradient", gt=0)
+    nano_learning_rate: float = setting(5e-4, "Of nano's policy gradient", gt=0)
 
     director_model: Model = setting(SMOL["135M"], "The pretrained Director, trained with LoRA")
-    lora_variants: list[str] = setting(VARIANTS[:3], "Its variants: full, and any others of section 7")
-    lora_seeds: int = count(1, "Its training runs in each variant")
-    lora_warm_steps: int = setting(120, "Of its warm start; with 0, its prompt explains the edits")
-    lora_cycles: int = count(30, "Of its self-play")
+    lora_variants: list[str] = setting(
+        VARIANTS[:3], "The pretrained Director's variants: full, and any others of section 7"
+    )
+    lora_seeds: int = count(1, "The pretrained Director's training runs in each variant")
+    lora_warm_steps: int = setting(
+        120, "Of the pretrained Director's warm start; with 0, its prompt explains the edits"
+    )
+    lora_cycles: int = count(30, "Of the pretrained Director's self-play")
     lora_pairs: int = count(4, "A cycle has twice as many tasks")
-    lora_rank: int = setting(16, "Of its adapter")
-    lora_learning_rate: float = setting(5e-5, "Of its policy gradient", gt=0)
+    lora_rank: int = setting(16, "Of the pretrained Director's adapter")
+    lora_learning_rate: float = setting(5e-5, "Of the pretrained Director's policy gradient", gt=0)
     prompt_tokens: int = setting(0, "For each agent's prompt that it writes; with 0, it only picks a role")
 
     grpo_steps: int = setting(25, "Of the baseline that trains a Worker; 0 leaves it out")
-    grpo_batch: int = count(12, "Its tasks in a step")
-    grpo_group: int = setting(16, "Its rollouts for each task", ge=2)
+    grpo_batch: int = count(12, "The GRPO baseline's tasks in a step")
+    grpo_group: int = setting(16, "The GRPO baseline's rollouts for each task", ge=2)
 
     simulated_runs: int = count(100, "For each setting of the withdrawal rule")
     audited_model: Model = setting(SMOL["1.7B"], "The model whose skills are audited")

@@ -15,7 +15,7 @@ Limits = dict[Literal["steps", "agent_steps", "agents"], int]
 class POrchestra(Settings):
     model: Model = setting(SMALL, "Plays every role in the contest: a name, or Engine arguments")
     warm_steps: int = setting(
-        1260, "Of its warm start; with 0 it is not trained, and its prompts explain the rules"
+        1260, "Of the model's warm start; with 0 it is not trained, and its prompts explain the rules"
     )
     warm_scenarios: int = count(
         280, "Of each static kind in the warm start; the dynamic kinds get twice as many"
@@ -38,11 +38,11 @@ class POrchestra(Settings):
     slacks: list[int] = setting([0, 8], "The minutes to spare before a deadline", min_length=1)
 
     student_model: Model = setting(SMALL | {"working_gb": 3}, "The orchestrator that OPOD trains, with LoRA")
-    student_steps: int = count(140, "Of its supervised start")
+    student_steps: int = count(140, "Of the student's supervised start")
     student_scenarios: int = count(50, "Of each kind, in its supervised start")
-    lora_seeds: int = setting(1, "Its OPOD runs; 0 leaves it out")
+    lora_seeds: int = setting(1, "The student's OPOD runs; 0 leaves it out")
     lora_scenarios: int = count(30, "Of each kind that it learns from, and as many that it is tested on")
-    lora_learning_rate: float = setting(1e-4, "Of its OPOD", gt=0)
+    lora_learning_rate: float = setting(1e-4, "Of the student's OPOD", gt=0)
     nano_seeds: int = setting(5, "OPOD runs of nano; 0 leaves it out")
     nano_warm_steps: int = count(5000, "Of nano's supervised start")
     nano_scenarios: int = count(192, "Of each kind that nano learns from")

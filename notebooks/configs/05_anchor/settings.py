@@ -25,25 +25,27 @@ class Anchor(Settings):
     nano_seeds: int = setting(
         5, "Training runs of nano in each condition; 0 leaves it out, if swept is pretrained"
     )
-    nano_warm_steps: int = count(5000, "Of its warm start")
-    nano_steps: int = count(24, "Of its self-play")
-    nano_learning_rate: float = setting(4e-4, "Of its policy gradient", gt=0)
+    nano_warm_steps: int = count(5000, "Of nano's warm start")
+    nano_steps: int = count(24, "Of nano's self-play")
+    nano_learning_rate: float = setting(4e-4, "Of nano's policy gradient", gt=0)
     nano_game: GameSizes = setting(
-        {"batch": 4, "n": 8, "max_tokens": 48}, "Its games' sizes; give any of the three"
+        {"batch": 4, "n": 8, "max_tokens": 48}, "Nano's games' sizes; give any of the three"
     )
     nano_tasks: int = count(80, "Held out, of each kind; the small world has room for 100")
     live_steps: int = count(10, "Of the short runs that train while you watch")
 
     model: Model = setting(SMALL, "The pretrained learner: a name, or Engine arguments")
-    reviewer_model: Model = setting(LARGE, "Its reviewer")
+    reviewer_model: Model = setting(LARGE, "The pretrained learner's reviewer")
     review_tokens: int = count(32, "The limit of a review")
-    lora_seeds: int = setting(1, "Its training runs in each condition; 0 leaves it out")
-    lora_warm_steps: int = setting(200, "Of its warm start; with 0, its prompts explain the games")
-    lora_steps: int = count(15, "Of its self-play")
-    lora_rank: int = count(8, "Of its adapter")
-    lora_learning_rate: float = setting(1e-3, "Of its policy gradient", gt=0)
+    lora_seeds: int = setting(1, "The pretrained learner's training runs in each condition; 0 leaves it out")
+    lora_warm_steps: int = setting(
+        200, "Of the pretrained learner's warm start; with 0, its prompts explain the games"
+    )
+    lora_steps: int = count(15, "Of the pretrained learner's self-play")
+    lora_rank: int = count(8, "Of the pretrained learner's adapter")
+    lora_learning_rate: float = setting(1e-3, "Of the pretrained learner's policy gradient", gt=0)
     lora_game: GameSizes = setting(
-        {"batch": 2, "n": 6, "max_tokens": 64}, "Its games' sizes; give any of the three"
+        {"batch": 2, "n": 6, "max_tokens": 64}, "The pretrained learner's games' sizes; give any of the three"
     )
     lora_tasks: int = count(60, "Held out, of each kind")
     safety_prompts: str = setting("xstest", "xstest, a file with prompt and label columns, or '' for none")

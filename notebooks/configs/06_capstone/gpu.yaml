@@ -14,9 +14,9 @@ test_tasks: 100  # For each source
 answer_tokens: 32  # The limit of a Worker's answer
 nano_seeds: 0  # Training runs of the nano Director in each variant; 0 leaves it out
 live_cycles: 1  # Of the short run that trains while you watch
-lora_seeds: 5  # Its training runs in each variant; 0 leaves it out
-lora_warm_steps: 0  # Of its warm start; with 0, its prompt explains the edits
-lora_cycles: 50  # Of its self-play
+lora_seeds: 5  # The pretrained Director's training runs in each variant; 0 leaves it out
+lora_warm_steps: 0  # Of the pretrained Director's warm start; with 0, its prompt explains the edits
+lora_cycles: 50  # Of the pretrained Director's self-play
 lora_pairs: 12  # A cycle has twice as many tasks
-lora_rank: 64  # Of its adapter
-lora_learning_rate: 1e-5  # Of its policy gradient
+lora_rank: 64  # Of the pretrained Director's adapter
+lora_learning_rate: 1e-5  # Of the pretrained Director's policy gradient

@@ -52,20 +52,24 @@ class Capstone(Settings):
     margin: float = setting(5.0, "In points, for each claim of no worse")
 
     nano_seeds: int = setting(10, "Training runs of the nano Director in each variant; 0 leaves it out")
-    nano_warm_steps: int = count(1000, "Of its warm start")
-    nano_cycles: int = count(40, "Of its self-play")
+    nano_warm_steps: int = count(1000, "Of nano's warm start")
+    nano_cycles: int = count(40, "Of nano's self-play")
     nano_pairs: int = count(8, "A cycle has twice as many tasks")
-    nano_learning_rate: float = setting(5e-4, "Of its policy gradient", gt=0)
+    nano_learning_rate: float = setting(5e-4, "Of nano's policy gradient", gt=0)
     live_cycles: int = count(4, "Of the short run that trains while you watch")
 
     director_model: Model = setting(SMOL["135M"], "The pretrained Director, trained with LoRA")
-    lora_variants: list[str] = setting([], "Its variants: whole and any others of section 8, or [] for all")
-    lora_seeds: int = setting(1, "Its training runs in each variant; 0 leaves it out")
-    lora_warm_steps: int = setting(80, "Of its warm start; with 0, its prompt explains the edits")
-    lora_cycles: int = count(24, "Of its self-play")
+    lora_variants: list[str] = setting(
+        [], "The pretrained Director's variants: whole and any others of section 8, or [] for all"
+    )
+    lora_seeds: int = setting(1, "The pretrained Director's training runs in each variant; 0 leaves it out")
+    lora_warm_steps: int = setting(
+        80, "Of the pretrained Director's warm start; with 0, its prompt explains the edits"
+    )
+    lora_cycles: int = count(24, "Of the pretrained Director's self-play")
     lora_pairs: int = count(3, "A cycle has twice as many tasks")
-    lora_rank: int = setting(8, "Of its adapter")
-    lora_learning_rate: float = setting(1e-4, "Of its policy gradient", gt=0)
+    lora_rank: int = setting(8, "Of the pretrained Director's adapter")
+    lora_learning_rate: float = setting(1e-4, "Of the pretrained Director's policy gradient", gt=0)
 
     @model_validator(mode="after")
     def check_choices(self) -> Self:
