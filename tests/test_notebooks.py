@@ -119,6 +119,27 @@ def test_recordings_alone_reproduce_the_committed_ledger(path, root, tmp_path, m
     assert compared or path.stem == "00_tour"
 
 
+@pytest.mark.parametrize("name", sorted(path.stem for path in NOTEBOOKS[0].parent.glob("tools/*.ipynb")))
+def test_a_tool_runs_by_name_and_makes_no_claim(name, tmp_path):
+    run(tmp_path, name, "--scale", "smoke")
+    assert claims.read_rows(tmp_path / name / "claims.json") == []
+    assert len(list((tmp_path / name).glob("figures/*.png"))) == 1
+
+
+def test_the_audit_takes_a_users_agent_and_tasks(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def agent(task, skill): return task.answer if 'Bramwick' in skill else ''"
+    )
+    (tmp_path / "tasks.csv").write_text("Question;Answer\nWho?;Ada\nWhere?;Rome\n")
+    run(
+        tmp_path,
+        "audit_your_skills",
+        *as_parameters({"agent": "mine.py:agent", "task_file": "tasks.csv", "seed": 1}),
+    )
+    report = pl.read_parquet(tmp_path / "audit_your_skills" / "records" / "audit.parquet")
+    assert report.filter(verdict="keep")["skill"].to_list() == ["town-facts"]
+
+
 @pytest.mark.slow
 def test_without_public_data_only_the_claims_that_need_it_are_not_run(tmp_path, monkeypatch):
     monkeypatch.setenv("LABKIT_DATA", str(tmp_path / "empty"))

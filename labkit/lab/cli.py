@@ -73,7 +73,8 @@ def run(
     if refresh and (values or scale not in (None, "cpu")):
         raise ValueError("--refresh commits results, so it takes the cpu scale and default parameters.")
     if refresh and any(
-        path.resolve().parent != SHIPPED / "notebooks" or SHIPPED.name == "_shipped" for path in paths
+        not path.resolve().is_relative_to(SHIPPED / "notebooks") or SHIPPED.name == "_shipped"
+        for path in paths
     ):
         raise ValueError("--refresh works on the notebooks of a labkit checkout.")
     folder, chosen = (

@@ -4,9 +4,10 @@ import shutil
 from pathlib import Path
 
 import nbformat
+import polars as pl
 
 from labkit.lab import claims, plots
-from labkit.paths import replacing
+from labkit.paths import DATA, replacing
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -28,6 +29,11 @@ def refresh(path: Path, folder: Path) -> None:
                 output.data = {"text/plain": "[Run this cell in JupyterLab to use the widget.]"}
     with replacing(path) as scratch:
         nbformat.write(notebook, scratch)
+    if path.parent.name == "tools":  # it makes no claims, and its figures stay in the notebook
+        if pl.read_parquet(folder / "recording.parquet").height:
+            with replacing(DATA / "recordings" / f"{path.stem}.parquet") as scratch:
+                shutil.copyfile(folder / "recording.parquet", scratch)
+        return
     root = path.parent.parent
     for old in (root / "figures").glob(f"{path.stem[:2]}_*.png"):
         old.unlink()

@@ -6,6 +6,7 @@ The Director and its training loop load torch, so they are imported from `direct
 from labkit.selfplay.audit import audit_skills
 from labkit.selfplay.curriculum import Proposer, learnability, proposer_reward
 from labkit.selfplay.graph import Graph, Rules
+from labkit.selfplay.scaffolding import Scaffolding
 from labkit.selfplay.withdrawal import SkillLedger
 from labkit.selfplay.workers import Workers
 
@@ -13,6 +14,7 @@ __all__ = [
     "Graph",
     "Proposer",
     "Rules",
+    "Scaffolding",
     "SkillLedger",
     "Workers",
     "audit_skills",

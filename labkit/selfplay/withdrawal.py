@@ -38,6 +38,12 @@ class SkillLedger:
     def record(self, skill: str, hidden: Sequence[float], visible: Sequence[float]) -> None:
         """One group's 0/1 outcomes."""
         check_outcomes(hidden, visible)
+        self.record_scores(skill, hidden, visible)
+
+    def record_scores(self, skill: str, hidden: Sequence[float], visible: Sequence[float]) -> None:
+        """The same for scores from 0 to 1."""
+        if not all(0 <= score <= 1 for score in (*hidden, *visible)):
+            raise ValueError(f"Scores run from 0 to 1, not {[*hidden, *visible]!r:.80}.")
         if not len(hidden) or not len(visible):
             raise ValueError("A group needs at least one hidden and one visible outcome.")
         z = float(sum(visible) / len(visible) - sum(hidden) / len(hidden))

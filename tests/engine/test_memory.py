@@ -7,7 +7,6 @@ import sys
 from copy import copy
 from pathlib import Path
 
-import nbformat
 import pytest
 import torch
 import transformers
@@ -20,7 +19,7 @@ from labkit.engine.memory.plan import DoesNotFit, Role, allot, plan_memory
 from labkit.engine.memory.sizes import Sizes
 from labkit.engine.networks import with_new_adapter
 from labkit.engine.vllm_backend import vllm_settings
-from labkit.lab import parameters
+from labkit.lab.notebooks import Notebook
 from labkit.training import Policy
 
 NINE, THREE, THIRTY = "Qwen/Qwen3.5-9B", "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen3-30B-A3B-Instruct-2507"
@@ -125,21 +124,10 @@ def test_engines_follow_the_plan_in_force_and_a_share_sets_the_kv_cache(real, mo
         ("05", "give each a base_url: reviewer. As it is, the run needs 2"),
     ],
 )
-def test_each_gpu_preset_fits_one_card_or_says_what_it_needs(
-    real, root, tmp_path, monkeypatch, capsys, number, outcome
-):
+def test_each_gpu_preset_fits_one_card_or_says_what_it_needs(real, root, monkeypatch, number, outcome):
     [path] = (root / "notebooks").glob(f"{number}*.ipynb")
-    first, *cells = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     monkeypatch.setattr(residents, "gpus", dict)
-    monkeypatch.setattr(
-        parameters, "from_kernel", lambda names: {n: names[n] for n in parameters.declared(first)}
-    )
-    names = {}
-    for cell in [first, f"scale, out = 'gpu', {str(tmp_path)!r}", *cells]:
-        exec(cell, names)
-        if "plan_memory" in cell:
-            break
-    assert outcome in capsys.readouterr().out
+    assert outcome in Notebook.read(path).plan({"scale": "gpu"}).memory()
 
 
 def learn(policy):

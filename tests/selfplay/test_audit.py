@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from labkit import Budget, Engine, Task
@@ -20,7 +22,9 @@ def respond(body):
 @pytest.mark.parametrize("allocation", ["thompson", "uniform"])
 def test_each_skill_gets_its_verdict_and_then_no_more_groups(server, allocation):
     server.respond = respond
-    report = audit_skills(Engine("m", base_url=server.url), SKILLS, TASKS, allocation=allocation)
+    report = audit_skills(
+        Engine("m", base_url=server.url), SKILLS, TASKS, allocation=allocation, rule="paper"
+    )
     assert report["verdict"].to_list() == ["keep", "withdraw", "withdraw"]
     assert report["low"][0] > report["gain"][1] == 0 > report["high"][2]
     assert report["prompt_tokens"].to_list() == [5, 4, 5]
@@ -36,3 +40,66 @@ def test_a_spent_budget_or_an_outage_leaves_skills_undecided(server):
     server.respond = lambda _: (500, {}, {})
     report = audit_skills(Engine("other", base_url=server.url, retries=0), SKILLS[:1], TASKS, groups=2)
     assert report.select("verdict", "gain", "groups", "errors").rows() == [("undecided", None, 0, 2)]
+
+
+def test_the_default_rule_reaches_the_same_verdicts_and_names_the_tasks(server):
+    server.respond = respond
+    report = audit_skills(Engine("m", base_url=server.url), SKILLS, TASKS, groups=400)
+    assert report["verdict"].to_list() == ["keep", "withdraw", "withdraw"]
+    parities = [[{int(task) % 2 for task in row} for row in report[name]] for name in ("helped", "hurt")]
+    assert parities == [[{1}, set(), set()], [set(), set(), {0}]]
+
+
+def test_a_task_that_comes_again_is_sampled_afresh(server):
+    audit_skills(Engine("m", base_url=server.url), SKILLS[:1], TASKS[:1], groups=4)
+    assert len({body["seed"] for body in server.requests}) == len(server.requests) == 20
+
+
+def share(verdict, agent, audits=100, **settings):
+    reports = (audit_skills(agent, SKILLS[:1], TASKS, seed=seed, **settings) for seed in range(audits))
+    return sum(report["verdict"][0] == verdict for report in reports) / audits
+
+
+def test_a_skill_that_wins_six_tasks_of_sixty_is_rarely_withdrawn():
+    def agent(task, skill):
+        return int(task.id) >= 6 or bool(skill)
+
+    assert share("withdraw", agent) <= 0.05 < share("withdraw", agent, rule="paper")
+    assert share("keep", agent, 20) >= 0.9
+
+
+@pytest.mark.parametrize(("gain", "error"), [(0.0, "keep"), (0.1, "withdraw")])
+def test_noise_misleads_at_most_one_audit_in_twenty(gain, error):
+    rng = random.Random(0)
+    assert share(error, lambda task, skill: rng.random() < 0.4 + gain * bool(skill), 60, batch=2) <= 0.05
+
+
+def test_partial_scores_count():
+    report = audit_skills(lambda task, skill: 0.8 if skill else 0.5, SKILLS[:1], TASKS)
+    assert report.select("verdict", "gain").row(0) == ("keep", pytest.approx(0.3))
+
+
+def test_the_forecast_is_about_what_a_verdict_then_takes():
+    def audit(groups):
+        return audit_skills(lambda task, skill: "yes", SKILLS[:1], TASKS, groups=groups, batch=1).row(
+            0, named=True
+        )
+
+    short, whole = audit(10), audit(200)
+    assert (short["verdict"], whole["verdict"], whole["more_groups"]) == ("undecided", "withdraw", None)
+    assert whole["groups"] <= 10 + short["more_groups"] <= 1.15 * whole["groups"]
+    assert audit_skills(lambda task, skill: "no", SKILLS[:1], TASKS)["more_groups"][0] is None
+
+
+def test_an_agent_may_fail_on_a_task_but_not_on_all():
+    def agent(task, skill, seed):
+        seeds.append(seed)
+        return 1 / (int(task.id) % 2)
+
+    seeds = []
+    report = audit_skills(agent, SKILLS[:1], TASKS[:2], groups=20)
+    assert 0 < report["errors"][0] == 20 - report["groups"][0] < 20 < len(set(seeds))
+    with pytest.raises(ZeroDivisionError):
+        audit_skills(agent, SKILLS[:1], TASKS[:1])
+    with pytest.raises(ValueError, match="a score from 0 to 1"):
+        audit_skills(lambda task, skill: 7, SKILLS, TASKS)
