@@ -37,7 +37,7 @@ def audit_skills(
     *,
     groups: int = 200,
     rule: str = "strict",
-    allocation: str = "thompson",
+    allocation: str | None = None,
     prompt: Callable[[Task], Prompt] = reasoning_prompt,
     batch: int = 8,
     seed: int = 0,
@@ -48,6 +48,8 @@ def audit_skills(
     In place of an engine, give your own `agent(task, skill_text)`, which returns a reply or a score.
     Testing a skill stops at its verdict. `seed` draws the tasks and tests. `sampling` goes to `generate`.
     """
+    # Thompson sampling favours the worst skill, which the strict rule may never decide, and starves the rest.
+    allocation = allocation or ("thompson" if rule == "paper" else "uniform")
     if not skills or not tasks or min(groups, batch) < 1 or allocation not in ("thompson", "uniform"):
         raise ValueError("An audit needs skills, tasks and groups, and 'thompson' or 'uniform' allocation.")
     if not isinstance(engine, Engine) and (sampling or prompt is not reasoning_prompt):

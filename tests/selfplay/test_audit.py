@@ -103,3 +103,8 @@ def test_an_agent_may_fail_on_a_task_but_not_on_all():
         audit_skills(agent, SKILLS[:1], TASKS[:1])
     with pytest.raises(ValueError, match="a score from 0 to 1"):
         audit_skills(lambda task, skill: 7, SKILLS, TASKS)
+
+
+def test_skills_that_cannot_be_decided_leave_room_for_one_that_can():
+    report = audit_skills(lambda task, skill: skill == "HELPS", SKILLS, TASKS, groups=60)
+    assert report["verdict"].to_list() == ["keep", "undecided", "undecided"]
