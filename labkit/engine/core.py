@@ -142,11 +142,13 @@ class Engine:
         choices: Sequence[str] | None = None,
         stop: str | Sequence[str] = (),
         tools: Sequence[Tool] | None = None,
+        tools_optional: bool = False,
     ) -> list[list[Reply]]:
         """For each prompt, `n` replies. With `choices`, a reply's text is one of them.
 
         `max_tokens` bounds the answer, and not the thinking before it. `tools` are functions or their JSON
-        schemas: the model may ask for them in `reply.tool_calls`, and the caller runs them.
+        schemas: the model may ask for them in `reply.tool_calls`, and the caller runs them. A model that
+        takes no tools stops the run, unless they are `tools_optional`: then it is asked without them.
         """
         if isinstance(prompts, str):
             raise TypeError("generate takes a list of prompts. Pass one prompt as [prompt].")
@@ -156,7 +158,7 @@ class Engine:
             "max_tokens": max_tokens,
             "seed": seed,
         }
-        settings |= {"choices": choices, "stop": stop, "tools": tools}
+        settings |= {"choices": choices, "stop": stop, "tools": tools, "tools_optional": tools_optional}
         return self.complete([make_requests(prompt, **settings) for prompt in prompts])
 
     def complete(self, groups: Sequence[Sequence[Request]]) -> list[list[Reply]]:

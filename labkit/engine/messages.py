@@ -63,11 +63,16 @@ def tool_schema(tool: Tool) -> dict[str, Any]:
     name = getattr(function, "__name__", "")
     if not inspect.isroutine(function) or not name.isidentifier():
         raise TypeError(f"A tool is a function with a name, or its JSON schema, not {tool!r:.80}.")
-    described = {"name": name, "description": inspect.getdoc(function) or "", "parameters": _parameters(tool)}
+    described = {
+        "name": name,
+        "description": inspect.getdoc(function) or "",
+        "parameters": parameters_of(tool),
+    }
     return {"type": "function", "function": described}
 
 
-def _parameters(tool: Any) -> dict[str, Any]:
+def parameters_of(tool: Any) -> dict[str, Any]:
+    """The JSON schema of a function's arguments."""
     import pydantic
 
     try:

@@ -36,6 +36,7 @@ class Request:
     stop: tuple[str, ...]
     choices: tuple[str, ...]
     tools: tuple[dict[str, Any], ...] = ()  # JSON schemas
+    tools_optional: bool = False  # a model that takes none is asked without them
 
     @cached_property
     def prompt_id(self) -> str:
@@ -45,7 +46,8 @@ class Request:
     def identity(self) -> tuple[object, ...]:
         """All that decides the reply, the model aside. Greedy replies do not depend on the seed."""
         draw = (self.seed, self.sample) if self.temperature else None
-        return (self.prompt_id, self.temperature, self.max_tokens, draw, self.stop, self.choices, *self.tools)
+        tools = (*self.tools, "optional") if self.tools and self.tools_optional else self.tools
+        return (self.prompt_id, self.temperature, self.max_tokens, draw, self.stop, self.choices, *tools)
 
     @property
     def text(self) -> str:
@@ -74,6 +76,7 @@ def make_requests(
     choices: Sequence[str] | None = None,
     stop: str | Sequence[str] = (),
     tools: Sequence[Tool] | None = None,
+    tools_optional: bool = False,
 ) -> list[Request]:
     """The group of requests for one prompt."""
     if n < 1 or max_tokens < 1 or not 0 <= temperature < math.inf:
@@ -90,7 +93,7 @@ def make_requests(
     stops = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
     offered = tuple(dict.fromkeys(choices or ()))
     given = as_messages(prompt), float(temperature), operator.index(max_tokens), operator.index(seed)
-    return [Request(*given, sample, stops, offered, schemas) for sample in range(n)]
+    return [Request(*given, sample, stops, offered, schemas, tools_optional) for sample in range(n)]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import transformers
 from jinja2 import TemplateError
 
+from labkit.engine.failures import StopRun
 from labkit.engine.messages import Message
 from labkit.engine.requests import Reply, Request, failure
 from labkit.engine.sampling import Choices, Sample
@@ -66,6 +68,8 @@ class Codec:
 
     def prepare(self, request: Request) -> Sample | Reply:
         """A sample that is ready to start, or the error that this request gets."""
+        if request.tools and request.tools_optional and not self._takes_tools:
+            request = replace(request, tools=())
         tool_format = self._tool_format if request.tools else None  # a model that has none is a broken set-up
         try:
             prompt, opening = self._prompt(
@@ -101,6 +105,13 @@ class Codec:
         return len(sample.prompt), min(
             sample.limit + (self._thinking_tokens if may_think else 0), sample.room
         )
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        try:
+            return bool(self._tool_format)
+        except StopRun:
+            return False
 
     @cached_property
     def _tool_format(self) -> ToolFormat:

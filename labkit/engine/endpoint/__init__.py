@@ -26,6 +26,10 @@ _LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 _THINKING_WITH_TOOLS, _SCHEMA_ALONE = "thinking with tools", "a schema alone"
 
 
+class _ToolsRefused(Exception):
+    """The server takes no tools, and the request can do without."""
+
+
 @dataclass
 class _Attempt:
     """How one request is being put to the server."""
@@ -48,7 +52,7 @@ class EndpointBackend:
         self._fixed_limit = max((options.get(name) or 0 for name in _LIMITS), default=0)
         self._refused: set[str] = set()
         self._accepted: set[str] = set()
-        self._thinks = False
+        self._thinks, self._takes_tools = False, True
 
     def complete(self, request: Request, cancelled: threading.Event) -> Reply:
         """Safe to call from many threads. A bad request gets an error; a server that is of no use raises."""
@@ -62,6 +66,8 @@ class EndpointBackend:
         self._server.close()
 
     def _negotiate(self, request: Request, cancelled: threading.Event) -> Reply:
+        if request.tools_optional and not self._takes_tools:
+            request = replace(request, tools=())
         attempt = _Attempt(request, set(self._refused), self._thinking_tokens if self._thinks else None)
         while True:
             body = self._body(attempt)
@@ -69,6 +75,9 @@ class EndpointBackend:
                 completion = self._server.with_retries(
                     partial(self._post, body, request, cancelled), cancelled
                 )
+            except _ToolsRefused:
+                self._takes_tools = False
+                return self._negotiate(request, cancelled)
             except Failure as refusal:
                 if self._give_way(attempt, body, refusal):
                     continue
@@ -97,6 +106,8 @@ class EndpointBackend:
                 self._meter.budget.charge_timeout(*worst_case)
                 raise
             except Failure as error:
+                if error.refuses_tools and request.tools and request.tools_optional:
+                    raise _ToolsRefused from None
                 if not error.cut_off:
                     raise
                 completion = Completion(

@@ -41,11 +41,15 @@ class Failure(Exception):
             return ""
         if self.status == 402 or (refused and self.says(_NO_CREDIT)) or (self.wait or 0) > LONGEST_WAIT:
             return "the quota or credit is spent"
-        if self.says(_NO_TOOLS):
+        if self.refuses_tools:
             return "it does not take tools for this model"
         if self.status in (404, 405) or 300 <= self.status < 400 or (refused and self.says(_NO_MODEL)):
             return "it knows no such model or path. Check the model's name, and that base_url ends as in /v1"
         return ""
+
+    @property
+    def refuses_tools(self) -> bool:
+        return self.says(_NO_TOOLS)
 
     @property
     def may_pass(self) -> bool:
