@@ -2,10 +2,11 @@
 
 from labkit.delegation.asking import Asking
 from labkit.delegation.calls import Call
+from labkit.delegation.judge import Expected, expecting
 from labkit.delegation.loop import orchestrate, play
 from labkit.delegation.protocol import METHODS, Limits, Method, polling
 from labkit.delegation.trace import Trace
-from labkit.delegation.world import Event, Expected, World, expecting
+from labkit.delegation.world import Event, World
 
 __all__ = [
     "METHODS",

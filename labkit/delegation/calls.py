@@ -1,19 +1,18 @@
-"""All that an agent says is one call in Python's syntax, with literals for arguments. It is never run."""
+"""A call of a tool or of the protocol: how it is shown to a model, checked, applied and compared."""
 
-import ast
 import inspect
-import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
-_START = re.compile(r"(?m)^(?:[ \t>*`-]|\d+\.|\w+:)*([^\W\d][\w.]*\()")
-_TOKEN = re.compile(r'''(?s)""".*?"""|\'\'\'.*?\'\'\'|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[()]''')
+from labkit.engine.messages import parameters_of
+
 _LENIENT = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 
 
@@ -43,44 +42,60 @@ class Call:
             try:
                 bound.arguments[name] = _converter(_kind(function, bound.signature.parameters[name]))(value)
             except ValidationError as error:
-                raise Malformed(f"{name}: {error.errors()[0]['msg']}.") from None
+                first = error.errors()[0]
+                raise Malformed(f"{'.'.join(map(str, [name, *first['loc'][1:]]))}: {first['msg']}.") from None
         return function(*bound.args, **bound.kwargs)
 
-    def matches(self, other: "Call") -> bool:
-        """Letter case, outer spaces and the quotes around a number make no difference."""
-        return self._loosely() == other._loosely()
+    def meaning(self, function: Callable[..., Any]) -> Any:
+        """Equal for calls that differ only in case, outer spaces, quoted numbers or stated defaults."""
+        bound = self._bound(function)
+        bound.apply_defaults()
+        return self.name, _loosely(_plain(dict(bound.arguments)))
 
     def _bound(self, function: Callable[..., Any]) -> inspect.BoundArguments:
         try:
             return inspect.signature(function).bind(*self.args, **self.kwargs)
         except TypeError as error:
-            raise Malformed(f"{error}. Write {signature(self.name, function)}.") from None
-
-    def _loosely(self) -> tuple[str, dict[int | str, str]]:
-        values: list[tuple[int | str, Any]] = [*enumerate(self.args), *self.kwargs.items()]
-        return self.name, {key: str(value).strip().casefold() for key, value in values}
+            names = ", ".join(inspect.signature(function).parameters)
+            raise Malformed(f"{error}. Write {self.name}({names}).") from None
 
 
-def read_calls(text: str) -> Iterator[Call]:
-    """The calls that begin a line, in order. Prose and code fences around them are passed over."""
-    done = 0
-    while start := _START.search(text, done):
-        depth = 0
-        for token in _TOKEN.finditer(text, start.start(1)):
-            if not (depth := depth + {"(": 1, ")": -1}.get(token[0], 0)):
-                break
-        done = token.end()
-        yield _parse(text[start.start(1) : done])
-    if not done:
-        raise Malformed("Reply with one call, such as name('text').")
+def as_text(value: Any) -> str:
+    """Text stays as it is. A record or a collection becomes JSON."""
+    plain = _plain(value)
+    return json.dumps(plain, ensure_ascii=False) if isinstance(plain, dict | list) else str(value)
 
 
-def signature(name: str, function: Callable[..., Any], *, explained: bool = False) -> str:
-    """If it is `explained`, with its types and the first paragraph of its docstring."""
-    if not explained:
-        return f"{name}({', '.join(inspect.signature(function).parameters)})"
-    purpose = " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split())
-    return f"{name}{inspect.signature(function)}: {purpose}".removesuffix(": ")
+def schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    """For native tool calls. It raises TypeError if the arguments have no JSON schema."""
+    return {
+        "name": name,
+        "description": inspect.getdoc(function) or "",
+        "parameters": parameters_of(function),
+    }
+
+
+def describe(name: str, function: Callable[..., Any]) -> str:
+    """For the text form: its signature, its docstring, and the fields of any record that it takes."""
+    line = f"- {name}{inspect.signature(function)}: {' '.join((inspect.getdoc(function) or '').split())}"
+    try:
+        records = parameters_of(function).get("$defs")
+    except TypeError:
+        records = None
+    return f"{line} Its types, as JSON schemas: {json.dumps(records)}" if records else line.removesuffix(": ")
+
+
+def _plain(value: Any) -> Any:
+    return value if isinstance(value, str) else to_jsonable_python(value, fallback=str, bytes_mode="hex")
+
+
+def _loosely(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _loosely(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_loosely, value))
+    is_whole = isinstance(value, float) and value.is_integer()
+    return str(int(value) if is_whole else value).strip().casefold()
 
 
 def _kind(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
@@ -102,24 +117,3 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
     # Inside a list, since a model or dataclass refuses a config.
     validate = TypeAdapter(list[kind], config=_LENIENT).validate_python
     return lambda value: validate([value])[0]
-
-
-def _parse(source: str) -> Call:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of an unknown escape, as in a regular expression
-            node = ast.parse(source, mode="eval").body
-        if not isinstance(node, ast.Call) or not all(word.arg for word in node.keywords):
-            raise SyntaxError
-        named = {str(word.arg): _literal(word.value) for word in node.keywords}
-        return Call(ast.unparse(node.func), tuple(map(_literal, node.args)), named)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise Malformed(
-            "Write one whole call. Its arguments are quoted text, numbers, lists or dicts."
-        ) from None
-
-
-def _literal(node: ast.expr) -> Any:
-    spelt_as_json = {"true": True, "false": False, "null": None}
-    if isinstance(node, ast.Name) and node.id in spelt_as_json:
-        return spelt_as_json[node.id]
-    return ast.literal_eval(node)

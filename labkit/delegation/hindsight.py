@@ -1,27 +1,38 @@
-"""Trace each request for a revision back to a decision, and write the hint that would have spared it."""
+"""Trace each request for a revision back to a decision, if any is to blame, and write a hint for it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from labkit.delegation.protocol import Decision, Report
 from labkit.delegation.trace import Trace, Turn
 from labkit.engine import Engine, Message
-from labkit.tasks.prompting import chat
+from labkit.tasks.prompting import chat, read_fields, shorten
+
+_RESULT_CHARS = 600  # of each result and notification in a trajectory
 
 
 @dataclass(frozen=True)
 class RevisionRequest:
-    """A sub-agent's request for something, and the decisions that came before it."""
+    """A sub-agent's request for something, in its episode, and the decisions that came before it."""
 
+    trace: Trace
+    turn: Turn
     report: Report
     earlier: tuple[Turn, ...]
 
-    def whose_fault(self) -> list[Message]:
-        listed = "".join(f"{number}. {turn.meant}\n" for number, turn in enumerate(self.earlier, 1))
-        return chat(__package__, "attribute", f"{listed}Request: {self.report}")
-
-    def what_to_know(self, cause: int) -> list[Message]:
-        return chat(__package__, "hint", f"Decision: {self.earlier[cause].meant}\nRequest: {self.report}")
+    def prompt(self, *, explained: bool = True) -> list[Message]:
+        """The goal and the whole trajectory. The decisions that may be blamed are numbered."""
+        labels = {id(turn): f"Decision {number}" for number, turn in enumerate(self.earlier, 1)}
+        labels[id(self.turn)] = "Request"
+        lines = [f"Goal: {self.trace.goal}"]
+        for event in self.trace.timeline:
+            if isinstance(event, Turn):
+                result = f" → {shorten(event.result, _RESULT_CHARS)}" if event.result else ""
+                lines.append(f"{labels.get(id(event), event.speaker)}: {event.meant or '?'}{result}")
+            else:
+                lines.append(f"News: {shorten(event[1], _RESULT_CHARS)}")
+        return chat(__package__, "hindsight_explained" if explained else "hindsight", "\n".join(lines))
 
 
 @dataclass(frozen=True)
@@ -47,19 +58,22 @@ def requests(trace: Trace) -> Iterator[RevisionRequest]:
             earlier.append(turn)
         elif isinstance(report := turn.meant, Report):
             action = report.action
-            if action.kind == "revise" and (action.wants, action.scope) != ("none", "keep"):
-                yield RevisionRequest(report, tuple(earlier))
+            if action.kind == "revise" and (action.wants, action.scope, action.request) != (
+                "none",
+                "keep",
+                "",
+            ):
+                yield RevisionRequest(trace, turn, report, tuple(earlier))
 
 
-def hindsight(engine: Engine, request: RevisionRequest, *, max_tokens: int = 96) -> Hint | None:
-    """None if the model gave no whole hint, or named no decision."""
-    numbers = [str(number + 1) for number in range(len(request.earlier))]
-    cause = 0
-    if len(numbers) > 1:
-        [[reply]] = engine.generate([request.whose_fault()], choices=numbers, max_tokens=max_tokens)
-        if (named := reply.text.strip(" .\n")) not in numbers:
-            return None
-        cause = numbers.index(named)
-    [[reply]] = engine.generate([request.what_to_know(cause)], max_tokens=max_tokens)
-    text = " ".join(reply.text.split())
-    return Hint(cause, request.earlier[cause], text) if text and reply.status == "ok" else None
+def hindsight(
+    engine: Engine, request: RevisionRequest, *, explained: bool = True, max_tokens: int = 1024
+) -> Hint | None:
+    """None if the model blames no decision, or gives no whole hint."""
+    [[reply]] = engine.generate([request.prompt(explained=explained)], max_tokens=max_tokens)
+    fields = read_fields(reply.text, "cause", "hint")
+    named = re.match(r"(?i)\W*(?:decision\W*)?(\d{1,4})\b", fields.get("cause", ""))
+    text = " ".join(fields.get("hint", "").split())
+    if not (named and 1 <= int(named[1]) <= len(request.earlier) and text and reply.status == "ok"):
+        return None
+    return Hint(int(named[1]) - 1, request.earlier[int(named[1]) - 1], text)

@@ -7,6 +7,7 @@ from typing import Any
 
 from labkit.delegation.orchestrator import Orchestrator, Tamper
 from labkit.delegation.protocol import METHODS, Decision, Limits, Method
+from labkit.delegation.running import run_to_end
 from labkit.delegation.stage import Over, Speaker, Stage
 from labkit.delegation.subagent import SubAgent
 from labkit.delegation.trace import Trace
@@ -15,27 +16,33 @@ from labkit.engine import together
 
 
 def delegate(stage: Stage, orchestrator: Orchestrator, agent: Speaker) -> str:
-    """The episode's answer. One sub-agent is active at a time, and a new one is told the work so far."""
+    """The episode's answer. One sub-agent is active at a time, and a new one is told the reports so far."""
     active, hired = None, 0
-    so_far: dict[str, None] = {}
-    while (decision := orchestrator.decide(active)).kind != "finalize":
+    reports: list[str] = []
+    while True:
+        decision = orchestrator.decide(active)
+        if decision.kind == "finalize":
+            if not stage.world.goes_on(decision.answer):
+                return decision.answer
+            continue
         if decision.kind == "delegate" or not active:
-            active = SubAgent(stage, f"agent {(hired := hired + 1)}", agent, heard=orchestrator.voice.heard)
-            active.voice.tell(*so_far)
-        active.equip(decision, stage.limits.agent_steps)
-        report = active.work(orchestrator.voice.heard)
-        orchestrator.hear(report, active)
-        so_far[f"Earlier: {active.harness.instruction} {report}"] = None
-    return decision.answer
+            hired += 1
+            active = SubAgent(stage, f"agent {hired}", agent, heard=orchestrator.voice.heard)
+            active.voice.tell(*reports)
+        active.equip(decision, stage.limits.agent_steps)  # a revision keeps the sub-agent's history
+        report = orchestrator.hear(active.work(orchestrator.voice.heard), active)
+        reports.append(f"Earlier: {active.harness.instruction} {report}")
 
 
 def react(stage: Stage, agent: Speaker) -> str:
     """One agent, with the whole goal, every tool and all the steps."""
     alone = SubAgent(stage, "agent 1", agent)
-    alone.equip(Decision("delegate", stage.world.goal, tuple(stage.world.tools)), stage.limits.steps)
-    report = alone.work()
+    alone.equip(Decision("delegate", "The whole goal.", tuple(stage.world.tools)), stage.limits.steps)
+    answer = alone.work().answer
+    while stage.world.goes_on(answer):
+        answer = alone.work().answer
     stage.trace.out_of_steps = not alone.left
-    return report.answer
+    return answer
 
 
 def orchestrate(
@@ -46,34 +53,43 @@ def orchestrate(
     orchestrator: Speaker | None = None,
     limits: Limits | None = None,
     explained: bool = True,
+    native: bool = True,
     tamper: Tamper | None = None,
     **sampling: Any,
 ) -> Trace:
-    """Play one episode and judge it. `model` is the orchestrator too, unless that is given.
+    """Play one episode, and judge it if there is a judge. `model` is the orchestrator too, unless given.
 
-    A warm-started model needs nothing `explained`. `sampling` goes to `Engine.generate`.
+    A warm-started model needs nothing `explained`. Without `native`, no model is offered native tool calls.
+    `sampling` goes to `Engine.generate`.
     """
     if isinstance(method, str) and method not in METHODS:
         raise ValueError(f"method must be one of {list(METHODS)}, or a Method, not {method!r}.")
-    if world.now:
-        raise ValueError("This world has been played in. Make a new one for each episode.")
     chosen = METHODS[method] if isinstance(method, str) else method
-    stage = Stage(world, chosen, limits or Limits(), explained, sampling)
-    trace = stage.trace
+    trace = Trace(world.goal)
+    stage = Stage(world, chosen, limits or Limits(), explained, sampling, native, trace)
+    world.start()
     with suppress(Over):
         if chosen.orchestrator == "none":
             trace.answer = react(stage, model)
         else:
             trace.answer = delegate(stage, Orchestrator(stage, orchestrator or model, tamper), model)
-    trace.notifications = list(world.notifications)
-    if not trace.error:
-        verdict = world.judge(world, trace.answer)
+    trace.notifications, trace.stopped = list(world.notifications), world.ended
+    if world.judge and not trace.error:
+        verdict = run_to_end(partial(world.judge, world, trace.answer), loop=world.loop)
         trace.fault = "" if verdict and not isinstance(verdict, str) else verdict or "the judge refused it"
+        trace.judged = True
     return trace
 
 
 def play(
     worlds: Iterable[World], model: Speaker, method: Method | str = "proactive", **settings: Any
 ) -> list[Trace]:
-    """Many episodes, whose calls share batches. `settings` go to `orchestrate`."""
-    return together(partial(orchestrate, world, model, method, **settings) for world in worlds)
+    """Many episodes, whose calls share batches. `settings` go to `orchestrate`.
+
+    Those on the wall clock are played one by one, so that none loses time by waiting for another.
+    """
+    worlds = list(worlds)
+    episodes = [partial(orchestrate, world, model, method, **settings) for world in worlds]
+    if any(world.clock == "wall" for world in worlds):
+        return [episode() for episode in episodes]
+    return together(episodes)

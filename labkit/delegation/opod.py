@@ -3,16 +3,16 @@
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import polars as pl
 
 from labkit.delegation.hindsight import Hint, RevisionRequest, hindsight, requests
-from labkit.delegation.trace import Trace
+from labkit.delegation.trace import Trace, Turn
 from labkit.engine import Engine, together
-from labkit.engine.requests import digest
+from labkit.engine.requests import Request, digest, make_requests
 from labkit.paths import StrPath
 from labkit.training import Student
 
@@ -29,11 +29,12 @@ def opod(
     look_back: Callable[[Engine, RevisionRequest], Hint | None] = hindsight,
     seed: int = 0,
     checkpoint: StrPath | None = None,
-    max_tokens: int = 256,
+    max_tokens: int = 2048,
 ) -> pl.DataFrame:
     """Train on the student's own `traces`, `batch` episodes a step, and return each step's losses.
 
-    `frozen` writes the hints. `rwr` and `opd` weigh the two terms, and 0 removes one.
+    `frozen` writes the hints, where it finds a decision to blame.
+    `rwr` and `opd` weigh the two terms, and 0 removes one.
     """
     if not traces or min(batch, epochs) < 1 or min(rwr, opd) < 0 or not rwr + opd:
         raise ValueError("OPOD needs traces, a batch and epochs of at least 1, and a weight above 0.")
@@ -48,13 +49,14 @@ def opod(
         chosen = order[place * batch : (place + 1) * batch]
         rewarded = [(turn.reply, trace.score or 0) for trace, _ in chosen for turn in trace.decisions]
         taught = [hint for _, found in chosen for hint in found if hint]
-        own = student.engine.generate(
-            [hint.turn.prompt for hint in taught],
-            temperature=1,
-            max_tokens=max_tokens,
-            seed=seed * 10**6 + step,
-        )
+        sampling = {"temperature": 1.0, "max_tokens": max_tokens, "seed": seed * 10**6 + step}
+        own = student.engine.complete([[_again(hint.turn, sampling)] for hint in taught])
         hinted = [(reply, hint.prompt) for [reply], hint in zip(own, taught, strict=True)]
         losses = student.learn(rewarded, hinted, imitation=rwr, distillation=opd)
         state["records"].append({"step": step, "hints": len(taught), **asdict(losses)})
     return pl.DataFrame(state["records"])
+
+
+def _again(turn: Turn, sampling: dict[str, Any]) -> Request:
+    """The same decision, to be sampled afresh, with any native tools that it was offered."""
+    return replace(turn.reply.request or make_requests(turn.prompt)[0], **sampling)

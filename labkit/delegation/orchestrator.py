@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from labkit.delegation.calls import Malformed, read_calls
+from labkit.delegation.calls import Malformed, describe
 from labkit.delegation.protocol import DECISIONS, Decision, Method, Report
+from labkit.delegation.reading import calls_in
 from labkit.delegation.stage import Speaker, Stage, Voice
 from labkit.delegation.subagent import SubAgent
 from labkit.delegation.trace import ORCHESTRATOR, Turn
@@ -16,16 +17,19 @@ class Orchestrator:
     def __init__(self, stage: Stage, speaker: Speaker, tamper: Tamper | None = None) -> None:
         self.stage, self._tamper, self._made = stage, tamper, 0
         self.voice = Voice(stage, ORCHESTRATOR, speaker, "orchestrator", _rules(stage))
-        self.voice.tell(*stage.tools(stage.world.tools), f"Goal: {stage.world.goal}")
+        self.voice.tell(f"Tools: {' '.join(stage.world.tools)}", f"Goal: {stage.world.goal}")
         self._plan: Iterator[Decision] | None = None
         self._answer, self._agents = "", 0
 
     def decide(self, active: SubAgent | None) -> Decision:
         """It is asked until it says something that can be done, and each try costs a step."""
         if self._plan:
-            return next(self._plan, Decision("finalize", answer=self._answer))
+            if decision := next(self._plan, None):
+                return decision
+            self._plan = None
+            return Decision("finalize", answer=self._answer)
         while True:
-            turn = self.voice.speak()
+            turn = self.voice.speak({name: DECISIONS[name] for name in _allowed(self.stage.method)})
             try:
                 first, *later = self._read(turn, active)
             except Malformed as why:
@@ -35,14 +39,19 @@ class Orchestrator:
                 self._plan = iter(later) if self.stage.method.orchestrator == "in advance" else None
                 return first
 
-    def hear(self, report: Report, active: SubAgent) -> None:
-        self._answer = report.answer
-        self.voice.tell(f"Report: {report}")
+    def hear(self, report: Report, active: SubAgent) -> str:
+        """As much of the report as gets through."""
+        self._answer, heard, most = report.answer, str(report), self.stage.limits.report_chars
+        if len(heard) > most:
+            heard = f"{heard[:most]} [cut]"
+            self.stage.trace.turns[-1].result = f"Cut to {most} characters."
+        self.voice.tell(f"Report: {heard}")
         if self.stage.method.revises:
             self.voice.tell(f"Steps left: {active.left}")
+        return heard
 
     def _read(self, turn: Turn, active: SubAgent | None) -> list[Decision]:
-        method, limits, calls = self.stage.method, self.stage.limits, read_calls(turn.reply.text)
+        method, limits, calls = self.stage.method, self.stage.limits, calls_in(turn.reply)
         allowed = _allowed(method)
         if method.orchestrator == "in advance":  # models like to close a plan, though it has no answer yet
             chosen = [call for call in calls if call.name != "finalize"]
@@ -50,6 +59,7 @@ class Orchestrator:
             chosen = [next(calls)]
         if not chosen or any(call.name not in allowed for call in chosen):
             raise Malformed(f"Reply with {' or '.join(allowed)}.")
+        self.voice.understood(turn)
         written: list[Decision] = [call.apply(DECISIONS[call.name]) for call in chosen]
         for decision in written:
             self._check(decision, active)
@@ -79,13 +89,17 @@ def _allowed(method: Method) -> list[str]:
 
 
 def _rules(stage: Stage) -> str:
-    method, limits = stage.method, stage.limits
+    method, limits, world = stage.method, stage.limits, stage.world
     rules = [f"You may have {limits.agents} sub-agents, with up to {limits.agent_steps} steps each."]
-    if method.orchestrator == "in advance":
-        return f"{rules[0]}\nYou are asked only once. Write the whole plan, one delegate to a line."
     if method.revises:
         rules.append(
-            "revise takes the same arguments, all optional. The last sub-agent goes on with what it knows. "
-            "It replaces the instruction and tools, and adds the context and steps."
+            "revise takes the same arguments, all optional. The last sub-agent goes on with all that it "
+            "knows, so prefer this to a new one while its task is unfinished. A revision replaces the "
+            "instruction and the whole list of tools, and adds the context and steps."
         )
-    return "\n".join([*rules, "finalize('answer') ends the work. Reply with one call."])
+    if method.orchestrator == "in advance":
+        rules.append("You are asked only once. Give the whole plan now, as one delegate call for each part.")
+    else:
+        rules.append("finalize ends the work, with the answer for the user. Make one call in each reply.")
+    tools = [describe(*tool) for tool in world.tools.items() if stage.explained]
+    return "\n".join([*rules, world.clock_rule, "", "The tools that you can give to a sub-agent:", *tools])

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt
 
-from labkit.delegation.calls import Call, Malformed
+from labkit.delegation.calls import Call, Malformed, as_text
 
 Scope = Literal["keep", "reduce", "expand", "remove", "decompose", "follow up"]
 Resource = Literal["context", "tool", "budget", "constraint", "state hand-off", "none"]
@@ -42,7 +42,7 @@ class Report:
     @property
     def answer(self) -> str:
         """What stands as the episode's answer where no orchestrator gives one."""
-        return str(self.evidence.values.get("answer", self.evidence.summary or self.state))
+        return as_text(self.evidence.values.get("answer", self.evidence.summary or self.state))
 
     def __str__(self) -> str:
         """As a sub-agent would write it, without the parts that say nothing."""
@@ -100,29 +100,34 @@ class Harness:
 
 @dataclass(frozen=True)
 class Limits:
-    """A step is one reply, an orchestrator's too, or one minute of waiting to be heard."""
+    """A step is one reply, an orchestrator's too, or one turn of waiting to be heard.
+
+    A report is cut to `report_chars`, under every method.
+    """
 
     steps: int = 300
     agent_steps: int = 30
     agents: int = 10
+    report_chars: int = 20_000
 
     def __post_init__(self) -> None:
-        if min(self.steps, self.agent_steps, self.agents) < 1:
-            raise ValueError("steps, agent_steps and agents must each be at least 1.")
+        if min(self.steps, self.agent_steps, self.agents, self.report_chars) < 1:
+            raise ValueError("steps, agent_steps, agents and report_chars must each be at least 1.")
 
 
 @dataclass(frozen=True)
 class Method:
     """A communication policy.
 
-    A sub-agent `may` send those kinds of report, and one that may ask to be revised can be. A `finish` is
-    heard at once. So is any other, unless the method `holds` it until the next poll or the budget's end.
+    A sub-agent `may` send those kinds of report unasked, and one that may ask to be revised can be. When it
+    is told to report, it may also `stop`. A `finish` is heard at once. So is any other report, unless the
+    method `holds` it until the next poll or the budget's end.
     """
 
     name: str
     may: tuple[str, ...]
     reports_news: bool = False  # after a notification, and before any further side effect
-    reports_errors: bool = False  # after a call that failed
+    reports_errors: bool = False  # after a tool call that failed
     holds: bool = False
     every: int = 0  # steps between polls
     orchestrator: Literal["live", "in advance", "none"] = "live"
@@ -145,14 +150,15 @@ METHODS = {
         polling(3),
         Method("at budget's end", ("finish", "revise", "stop"), holds=True),
         Method("on completion", ("finish",)),
-        Method("on failure", ("finish", "stop"), reports_errors=True),
+        Method("on failure", ("finish",), reports_errors=True),
+        Method("early stop", ("finish", "stop"), reports_errors=True),  # stronger than the paper's rivals
         Method("fixed plan", ("finish",), orchestrator="in advance"),
         Method("ReAct", ("finish",), orchestrator="none"),
     )
 }
 
 
-def _reporting(kind: Literal["finish", "revise", "stop"]) -> Callable[..., Report]:
+def _reporting(kind: Literal["finish", "revise", "stop"], purpose: str) -> Callable[..., Report]:
     def report(
         state: str = "",
         *,
@@ -166,10 +172,11 @@ def _reporting(kind: Literal["finish", "revise", "stop"]) -> Callable[..., Repor
         asked = request if isinstance(request, str) else ", ".join(request)
         return Report(state, Action(kind, scope, wants, asked, reason), Findings(summary, values or {}))
 
+    report.__doc__ = purpose
     return report
 
 
-def _directing(kind: Literal["delegate", "revise"]) -> Callable[..., Decision]:
+def _directing(kind: Literal["delegate", "revise"], purpose: str) -> Callable[..., Decision]:
     def direct(
         instruction: str | None = None,
         tools: list[str] | str | None = None,
@@ -183,16 +190,22 @@ def _directing(kind: Literal["delegate", "revise"]) -> Callable[..., Decision]:
             kind, instruction, None if names is None else tuple(dict.fromkeys(names)), steps, context
         )
 
+    direct.__doc__ = purpose
     return direct
 
 
-def _finalize(answer: object = "") -> Decision:
-    return Decision("finalize", answer=str(answer))
+def _finalize(answer: str | int | float | bool | list[Any] | dict[str, Any] | None = "") -> Decision:
+    """End the work, and give the user this answer."""
+    return Decision("finalize", answer="" if answer is None else as_text(answer))
 
 
-REPORTS = {"finish": _reporting("finish"), "revise": _reporting("revise"), "stop": _reporting("stop")}
+REPORTS = {
+    "finish": _reporting("finish", "Report that your task is over."),
+    "revise": _reporting("revise", "Ask for a change to your harness, and then carry on."),
+    "stop": _reporting("stop", "Report that you cannot go on."),
+}
 DECISIONS: dict[str, Callable[..., Decision]] = {
-    "delegate": _directing("delegate"),
-    "revise": _directing("revise"),
+    "delegate": _directing("delegate", "Start a new sub-agent."),
+    "revise": _directing("revise", "Change the last sub-agent's harness, and let it carry on."),
     "finalize": _finalize,
 }

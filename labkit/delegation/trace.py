@@ -14,7 +14,7 @@ ORCHESTRATOR = "orchestrator"
 class Turn:
     """One reply, which ended at `minute`. `meant` is what came of it, and is None if it was malformed."""
 
-    minute: int
+    minute: float
     speaker: str
     prompt: list[Message]
     reply: Reply
@@ -22,22 +22,47 @@ class Turn:
     result: str = ""
     failed: bool = False
 
+    def __str__(self) -> str:
+        """What it said, with any thought, and what came of that."""
+        calls = (str(Call(call.name, (), call.arguments)) for call in self.reply.tool_calls)
+        said = "\n".join([self.reply.text, *calls]).strip()
+        return f"{said}  → {self.result}" if self.result else said
+
 
 @dataclass
 class Trace:
     """`fault` is what the judge found wrong. After an outage, `error` says why nothing was judged."""
 
+    goal: str = ""
     turns: list[Turn] = field(default_factory=list)
-    notifications: list[tuple[int, str]] = field(default_factory=list)
+    notifications: list[tuple[float, str]] = field(default_factory=list)
     steps: int = 0
     answer: str = ""
     fault: str = ""
     error: str = ""
     out_of_steps: bool = False
+    stopped: str = ""  # by the world
+    judged: bool = False
 
     @property
     def score(self) -> float | None:
-        return None if self.error else float(not self.fault)
+        return float(not self.fault) if self.judged else None
+
+    @property
+    def ending(self) -> str:
+        """Why the episode ended, and how it was judged."""
+        if self.error:
+            return f"No reply came: {self.error}"
+        ended = f"Ended with the answer {self.answer!r}." if self.answer else "Ended with no answer."
+        verdict = f"Failed: {self.fault}" if self.fault else "Passed." if self.judged else "Not judged."
+        spent = f"All {self.steps} steps were spent." if self.out_of_steps else ""
+        return f"{self.stopped or spent or ended} {verdict}"
+
+    @property
+    def timeline(self) -> list[Turn | tuple[float, str]]:
+        """Turns and notifications, in order. News comes after the reply during which it arrived."""
+        events: list[Turn | tuple[float, str]] = [*self.turns, *self.notifications]
+        return sorted(events, key=lambda event: event.minute if isinstance(event, Turn) else event[0])
 
     @property
     def decisions(self) -> list[Turn]:
@@ -47,10 +72,10 @@ class Trace:
         """Tokens count each reply's whole prompt, as an endpoint bills them, and the orchestrator's too."""
         tokens = [turn.reply.input_tokens + turn.reply.output_tokens for turn in self.turns]
         own = [count for count, turn in zip(tokens, self.turns, strict=True) if turn.speaker == ORCHESTRATOR]
-        wrong = "out of steps" if self.out_of_steps else "wrong"
+        wrong = "out of steps" if self.out_of_steps else "wrong" if self.judged else "not judged"
         return {
             "score": self.score,
-            "status": "error" if self.error else wrong if self.fault else "right",
+            "status": "error" if self.error else "right" if self.score else wrong,
             "fault": self.error or self.fault,
             "steps": self.steps,
             "agents": len({turn.speaker for turn in self.turns} - {ORCHESTRATOR}),
@@ -62,12 +87,12 @@ class Trace:
         }
 
     def __str__(self) -> str:
-        lines = [
-            (turn.minute, turn.speaker, turn.reply.text.strip() + f"  → {turn.result}" * bool(turn.result))
-            for turn in self.turns
-        ]
-        lines += [(minute, "world", text) for minute, text in self.notifications]
-        told = [
-            f"{minute:3} {who:13} {text}" for minute, who, text in sorted(lines, key=lambda line: line[0])
-        ]
-        return "\n".join([*told, f"Failed: {why}" if (why := self.error or self.fault) else "Passed."])
+        lines = []
+        for event in self.timeline:
+            minute, speaker, text = (
+                (event.minute, event.speaker, event)
+                if isinstance(event, Turn)
+                else (event[0], "world", event[1])
+            )
+            lines.append(f"{round(minute, 2):3g} {speaker:13} {text}")
+        return "\n".join([*lines, self.ending])

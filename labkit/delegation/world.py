@@ -1,15 +1,19 @@
-"""What agents act on: tools, notifications, a clock and a judge. Every reply takes one minute."""
+"""What agents act on: tools, notifications, a clock and a judge."""
 
+import asyncio
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
-from labkit.delegation.calls import Call, Malformed
+from labkit.delegation.calls import Call, Malformed, as_text
 from labkit.delegation.protocol import REPORTS
+from labkit.delegation.running import run_to_end
 from labkit.engine import StopRun
-from labkit.tasks.spelling import normalise
 
 Tool = Callable[..., Any]
+Judge = Callable[["World", str], Any]  # True, or else False or what went wrong
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Event:
     """A notification that comes `at` a minute, or `after` a call has worked. It may take tools away."""
 
     text: str
-    at: int | None = None
+    at: float | None = None
     after: Call | None = None
     removes: tuple[str, ...] = ()
     effect: Callable[[], object] | None = None
@@ -27,33 +31,29 @@ class Event:
             raise ValueError("An event needs either `at` or `after`.")
 
 
-@dataclass(frozen=True)
-class Expected:
-    """A write that must be made once, in a window, and `after` the expected writes with those indices."""
-
-    call: Call
-    after: tuple[int, ...] = ()
-    earliest: int = 0
-    latest: int | None = None
-
-
 class World:
-    """One episode's world. `tools` are plain functions, and `writes` names those that have side effects.
+    """One episode's world. `tools` are functions, plain or async. `writes` names those with side effects.
 
-    `judge(world, answer)` returns True, or else False or what went wrong. A world that `waits` has the tool
-    `wait` too. A tool, or another thread, may `notify` at any time.
+    On the simulated `clock` every reply takes a minute. The wall clock starts with the episode. A world that
+    `waits` has the tool `wait` too. A tool, or another thread, may `notify` at any time. A call fails after
+    `timeout` seconds. Async tools run on `loop`, if they are bound to one.
     """
 
     def __init__(
         self,
         goal: str,
         tools: Iterable[Tool] | Mapping[str, Tool],
-        judge: Callable[["World", str], bool | str],
+        judge: Judge | None = None,
         *,
         writes: Collection[str] | None = None,
         events: Iterable[Event] = (),
         waits: bool = False,
+        clock: Literal["simulated", "wall"] = "simulated",
+        timeout: float | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
+        if clock not in ("simulated", "wall") or not (timeout is None or timeout > 0):
+            raise ValueError("clock must be 'simulated' or 'wall', and timeout a number of seconds above 0.")
         named = list(tools.items()) if isinstance(tools, Mapping) else [(t.__name__, t) for t in tools]
         self.tools = dict(named := [*named, ("wait", self.wait)] if waits else named)
         names = [name for name, _ in named]
@@ -66,82 +66,98 @@ class World:
         used = {n for e in self._pending for n in (*e.removes, *([e.after.name] if e.after else []))}
         if unknown := (self.writes | used) - set(names):
             raise ValueError(f"`writes` or an event names {sorted(unknown)}, but the tools are {names}.")
-        self.now = 0
-        self.notifications: list[tuple[int, str]] = []
-        self.written: list[tuple[int, Call]] = []
+        self.clock, self.timeout, self.loop = clock, timeout, loop
+        self.notifications: list[tuple[float, str]] = []
+        self.written: list[tuple[float, Call]] = []
+        self.ended = ""  # why, if the world itself has ended the episode
         self._gone: set[str] = set()
-        self.advance(0)
+        self._minute: float = 0
+        self._started: float | None = None
+        self._heard = 0  # the notifications that had come when the last reply began
+        self._run_until(0)
+
+    @property
+    def now(self) -> float:
+        """In minutes."""
+        if self.clock == "wall" and self._started is not None:
+            return (time.monotonic() - self._started) / 60
+        return self._minute
+
+    @property
+    def clock_rule(self) -> str:
+        """What a model is told of time."""
+        pace = "Time is real" if self.clock == "wall" else "Each reply takes one minute"
+        return f"{pace}, and the work began at minute 0."
+
+    def start(self) -> None:
+        if self._started is not None:
+            raise ValueError("This world has been played in. Make a new one for each episode.")
+        self._started = time.monotonic()
 
     def notify(self, text: str) -> None:
         self.notifications.append((self.now, text))
 
-    def advance(self, minutes: int = 1) -> None:
-        until, self._before = self.now + minutes, len(self.notifications)
-        while (due := self._next()) is not None and due <= until:
-            self.now = max(self.now, due)
-            self._fire([event for event in self._pending if event.at == due])
-        self.now = until
+    def news(self, heard: int) -> list[str]:
+        """For an agent that is about to reply: the notifications after so many."""
+        self.advance(0)
+        self._heard = len(self.notifications)
+        return [text for _, text in self.notifications[heard : self._heard]]
 
-    def wait(self, until: int) -> str:
+    def advance(self, steps: int = 1) -> None:
+        """Let so many steps pass, and whatever was due meanwhile happen."""
+        self._run_until(self.now + steps * (self.clock == "simulated"))
+
+    def wait(self, until: float) -> str:
         """Wait until that minute, or until a notification comes."""
-        due = self._next()
-        if len(self.notifications) == self._before:  # or else one came while this call was being written
-            self.advance(max(0, (until if due is None else min(until, due)) - self.now))
-        return f"It is minute {self.now}."
+        while self.now < until and len(self.notifications) == self._heard:
+            if self.clock == "wall":
+                time.sleep(0.02)
+                self.advance(0)
+            else:
+                self._run_until(min([until, *self._due()]))
+        return f"It is minute {round(self.now, 2):g}."
 
     def call(self, call: Call) -> str:
         """A tool's result. If the call fails, `Malformed` says why."""
         if call.name in self._gone:
             raise Malformed(f"{call.name} is down.")
         call = call.bind(tool := self.tools[call.name])
+        timeout = None if tool == self.wait else self.timeout
         try:
-            result = call.apply(tool)
+            result = run_to_end(partial(call.apply, tool), timeout, self.loop)
         except (Malformed, StopRun):
             raise
         except Exception as error:
+            if isinstance(error, TimeoutError) and timeout and not str(error):
+                raise Malformed(f"No result came in {timeout:g} seconds. It may still take effect.") from None
             raise Malformed(f"{type(error).__name__}: {error}") from error
         if call.name in self.writes:
             self.written.append((self.now, call))
         self._fire([e for e in self._pending if e.after and self.same(e.after, call)])
-        return "ok" if result is None else str(result)
+        return "ok" if result is None else as_text(result)
+
+    def goes_on(self, answer: str) -> bool:
+        """Whether there is more to do once the user has this answer. A world with several turns says so."""
+        return False
 
     def same(self, one: Call, other: Call) -> bool:
         """Whether two calls are one, however their arguments were given."""
         tool = self.tools[other.name]
-        return one.name == other.name and one.bind(tool).matches(other.bind(tool))
+        return one.name == other.name and one.meaning(tool) == other.meaning(tool)
 
-    def _next(self) -> int | None:
-        return min((event.at for event in self._pending if event.at is not None), default=None)
+    def _due(self) -> list[float]:
+        return sorted({event.at for event in self._pending if event.at is not None})
+
+    def _run_until(self, minute: float) -> None:
+        for due in (due for due in self._due() if due <= minute):
+            self._minute = max(self._minute, due)
+            self._fire([event for event in self._pending if event.at == due])
+        self._minute = minute
 
     def _fire(self, events: Sequence[Event]) -> None:
         for event in events:
             self._pending.remove(event)
             self._gone.update(event.removes)
             if event.effect:
-                event.effect()
+                run_to_end(event.effect, loop=self.loop)
             self.notify(event.text)
-
-
-def expecting(
-    writes: Sequence[Expected] = (), answer: str | None = None
-) -> Callable[[World, str], bool | str]:
-    """A judge that wants these writes and no others, and this answer if one is given."""
-
-    def judge(world: World, given: str) -> bool | str:
-        left, places = dict(enumerate(world.written)), []
-        for wanted in writes:
-            place = next((n for n, (_, call) in left.items() if world.same(call, wanted.call)), None)
-            if place is None:
-                return f"missing: {wanted.call}"
-            minute, _ = left.pop(place)
-            if minute < wanted.earliest or (wanted.latest is not None and minute > wanted.latest):
-                return f"{'early' if minute < wanted.earliest else 'late'}: {wanted.call} at minute {minute}"
-            places.append(place)
-        for wanted, place in zip(writes, places, strict=True):
-            if any(places[before] > place for before in wanted.after):
-                return f"out of order: {wanted.call}"
-        if left:
-            return f"extra: {next(iter(left.values()))[1]}"
-        return answer is None or normalise(given) == normalise(answer) or f"wrong answer: {given}"
-
-    return judge

@@ -3,8 +3,9 @@ from functools import partial
 
 import pytest
 
-from labkit.delegation.calls import Call, Malformed, read_calls
+from labkit.delegation.calls import Call, Malformed
 from labkit.delegation.protocol import DECISIONS, REPORTS, Action, Decision, Findings, Report
+from labkit.delegation.reading import read_calls
 
 
 @pytest.mark.parametrize(
@@ -15,6 +16,10 @@ from labkit.delegation.protocol import DECISIONS, REPORTS, Action, Decision, Fin
         "Action: `mail('a (b', n=2)`.",
         "1. **mail('''a (b''', n=2)**",
         "mail('a (b', n=2)  # it's due\nbook(",
+        "[mail('a (b', n=2), book()]",
+        "Thought: find(cup) comes first.\nmail('a (b', n=2)",
+        "**Thought:** Two steps.\nfind(cup) comes first.\n**Action:** mail('a (b', n=2)",
+        "Thought: I will mail it. Action: mail('a (b', n=2)",
     ],
 )
 def test_a_call_is_read_as_models_write_it(text):
@@ -24,6 +29,28 @@ def test_a_call_is_read_as_models_write_it(text):
 @pytest.mark.parametrize(
     "text",
     [
+        "mail(to={'cc': [true, null]})",
+        '{"name": "mail", "arguments": {"to": {"cc": [true, null]}}}',
+        'So:<tool_call>\n{"name": "mail", "arguments": {"to": {"cc": [true, null]}}}\n</tool_call>',
+        '```json\n{\n "name": "mail",\n "parameters": {"to": {"cc": [true, null]}}\n}\n```',
+    ],
+)
+def test_json_is_read_as_a_whole_call_or_inside_an_argument(text):
+    assert list(read_calls(text)) == [Call("mail", (), {"to": {"cc": [True, None]}})]
+
+
+def test_a_list_of_calls_is_read_in_order_and_a_broken_one_is_not_passed_over():
+    assert [call.name for call in read_calls("[a(1), b('x, c()'),\n d()]")] == ["a", "b", "d"]
+    with pytest.raises(Malformed):
+        next(read_calls("mail(x)\nfinish()"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "mail", "arguments": [1]}',
+        '{"name": "mail", "argu',
+        "Thought: mail('a') would do.",
         "",
         "I will mail it.",
         "mail('a'",

@@ -1,11 +1,12 @@
 import random
 
+import polars as pl
 import pytest
 from matplotlib import pyplot as plt
 
 from labkit import Engine
 from labkit.delegation import METHODS, Call, Event, Limits, World, orchestrate, play, polling
-from labkit.delegation.drawing import draw_trace
+from labkit.testbeds.delegation import drawing
 from labkit.testbeds.delegation.faults import Withhold
 
 FIND, POUR, FINISH = "find('cup')", "pour('shelf 2')", "finish('done')"
@@ -40,7 +41,7 @@ def test_a_revision_changes_all_four_parts_and_keeps_the_history(kitchen, says):
 def test_a_new_sub_agent_gets_a_summary_and_no_history(kitchen, says):
     boss = says("delegate('Look.', 'find')", "revise(tools=['pour'])", BOTH, END)
     agent = says(FIND, "revise()", "stop('stuck', values={'cup': 'shelf 2'})", POUR, FINISH)
-    trace = orchestrate(kitchen(), agent, "on failure", orchestrator=boss)
+    trace = orchestrate(kitchen(), agent, "early stop", orchestrator=boss)
     first = of(trace, "agent 2")[0]
     assert len(first.prompt) == 2 and "'cup': 'shelf 2'" in told(first)
     assert [turn.reply.text for turn in trace.turns if turn.failed] == ["revise()", "revise(tools=['pour'])"]
@@ -144,21 +145,66 @@ def test_a_withheld_part_is_timed_until_it_is_given(kitchen, says):
 
 def test_an_endpoint_is_told_the_users_tools_and_both_roles_are_billed(kitchen, server):
     def respond(body):
-        boss, said = "sub-agents" in body["messages"][0]["content"], len(body["messages"]) // 2 - 1
+        boss, said = "through sub-agents" in body["messages"][0]["content"], len(body["messages"]) // 2 - 1
         return ([BOTH, END] if boss else [FIND, POUR, FINISH])[said]
 
     server.respond = respond
     engine = Engine("scripted", base_url=server.url, cache=False, retries=0)
     [trace] = play([kitchen()], engine)
-    assert "find(thing: str) -> str: Where a thing is." in told(trace.turns[1])
+    assert "find(thing: str) -> str: Where a thing is." in trace.turns[1].prompt[0]["content"]
+    assert "Goal: Pour tea." in told(trace.turns[1])
     assert [trace.row()[name] for name in ("score", "tokens", "orchestrator_tokens")] == [1, 75, 30]
-    draw_trace(trace, ax := plt.subplots()[1])
-    assert [label.get_text() for label in ax.texts] == ["delegate", "find", "pour", "finish", "finalize"]
-    plt.close()
 
     server.respond = lambda body: respond(body) if len(body["messages"]) < 4 else (500, {}, {})
     row = orchestrate(kitchen(), engine).row()
     assert (row["score"], row["status"]) == (None, "error")
+
+
+def test_on_failure_fires_on_a_tools_error_and_on_nothing_else(kitchen, says):
+    world = kitchen(events=[Event("Hurry.", after=Call("find", ("cup",)))])
+    agent = says(FIND, "stop('news')", "Hm.", "find('pot')", "stop('no pot')")
+    turns = of(orchestrate(world, agent, "on failure", orchestrator=says(BOTH, END)), "agent 1")
+    assert [turn.failed for turn in turns] == [False, True, True, True, False]
+    assert [told(turn).endswith("Report now.") for turn in turns] == [False] * 4 + [True]
+
+
+def test_a_write_is_not_made_if_news_came_while_it_was_being_written(kitchen, says):
+    world = kitchen(events=[Event("No tea after all.", at=2)])
+    trace = orchestrate(world, says(POUR, "revise()"), orchestrator=says(BOTH, END))
+    assert not world.written and "News: No tea after all." in told(of(trace, "agent 1")[1])
+
+
+@pytest.mark.parametrize("method", ["proactive", "on completion"])
+def test_a_report_is_cut_to_one_length_for_all_who_read_it(kitchen, says, method):
+    agent, boss = says("finish('abcdefghij')"), says(BOTH, BOTH, END)
+    trace = orchestrate(kitchen(), agent, method, orchestrator=boss, limits=Limits(report_chars=12))
+    for reader in (trace.decisions[1], of(trace, "agent 2")[0]):
+        assert "finish('abcd [cut]" in told(reader)
+
+
+def test_the_lanes_say_what_was_said_and_why_it_ended_and_their_names_are_apart(kitchen, says):
+    boss = says(*["delegate('Pour $1 of tea.', ['find'])"] * 5, END)
+    trace = orchestrate(kitchen(), says("find('pot')", "stop('lost')"), orchestrator=boss)
+    figure = drawing.draw_traces({"one": trace, "other": trace})
+    figure.canvas.draw()
+    ax = figure.axes[0]
+    words = " ".join(" ".join(text.get_text() for text in ax.texts).split())
+    assert all(
+        part in words for part in ("Pour $1 of tea.", "KeyError: 'pot'", "stop('lost')", "missing: pour")
+    )
+    for labels in (ax.get_xticklabels(), ax.texts):
+        boxes = [label.get_window_extent() for label in labels]
+        assert len(boxes) >= 7 and all(box.count_overlaps(boxes) == 1 for box in boxes)
+    plt.close(figure)
+
+
+def test_the_explorer_opens_on_an_episode_where_the_methods_differ(kitchen, says):
+    records = pl.DataFrame({"task": list("aabb"), "method": list("xyxy"), "score": [1, 1, 1, 0]})
+    trace = orchestrate(kitchen(), says(FINISH), "ReAct")
+    box = drawing.explore_episodes(records, lambda *_: trace, "x", "y")
+    assert "b. They differ on 1 of 2" in box.children[-1].children[0].value
+    box.children[2].value = False
+    assert "a. They differ" in box.children[-1].children[0].value
 
 
 def test_a_world_is_played_once(kitchen, says):
@@ -168,7 +214,7 @@ def test_a_world_is_played_once(kitchen, says):
 
 
 def test_the_manuals_example_passes_only_if_the_news_is_heeded(root, server):
-    code = (root / "docs" / "porchestra.md").read_text("utf-8").split("```python\n")[1].split("```")[0]
+    code = (root / "docs" / "delegation.md").read_text("utf-8").split("```python\n")[1].split("```")[0]
     for place, score in (("sink", 1), ("shelf", 0)):
         script = [BOTH, FIND, "revise('cracked')", "revise()", f"pour('{place}')", FINISH, END]
         server.respond = lambda _, script=script: script.pop(0)

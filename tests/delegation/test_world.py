@@ -26,7 +26,7 @@ def run(scenario, method="ReAct", speaker=None, **settings):
     return orchestrate(scenario.world(), speaker, method, explained=False, **settings)
 
 
-@pytest.mark.parametrize("method", ["ReAct", "proactive", "on failure"])
+@pytest.mark.parametrize("method", ["ReAct", "proactive", "early stop"])
 @pytest.mark.parametrize(
     ("kind", "settings"), [*((k, {}) for k in KINDS), ("Adaptability", {"jobs": 4, "rate": 1})]
 )
@@ -34,7 +34,7 @@ def test_the_expert_passes_every_scenario_with_no_failed_call(kind, settings, me
     for scenario in draw_scenarios(kind, 40, **settings):
         trace = run(scenario, method)
         assert trace.score == 1, f"{scenario.goal}\n{trace}"
-        assert not any(turn.failed for turn in trace.turns)
+        assert all("there is news" in turn.result for turn in trace.turns if turn.failed)
         assert len(trace.notifications) == len(scenario.changes)
 
 
@@ -131,8 +131,9 @@ def test_the_judge_checks_writes_order_and_timing(script, fault):
 def test_waiting_ends_at_a_notification_and_never_goes_back(kitchen):
     effects = []
     world = kitchen(events=[Event("b", at=9), Event("a", at=5, effect=lambda: effects.append(1))], waits=True)
-    for until, then in ((7, 5), (2, 6), (7, 7), (8, 8), (10**12, 9), (10**12, 10**12)):
-        world.advance()  # as a reply does
+    for until, then in ((7, 5), (2, 6), (7, 7), (8, 8), (10**5, 9), (10**5, 10**5)):
+        world.news(0)  # as a reply does
+        world.advance()
         assert world.wait(until) == f"It is minute {then}."
     assert (world.notifications, effects) == ([(5, "a"), (9, "b")], [1])
 

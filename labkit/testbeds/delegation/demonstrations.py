@@ -10,6 +10,7 @@ from labkit.delegation.loop import orchestrate
 from labkit.delegation.protocol import METHODS, Decision, Limits, Method
 from labkit.delegation.trace import ORCHESTRATOR, Trace
 from labkit.engine import Message
+from labkit.testbeds.delegation.apps import READS
 from labkit.testbeds.delegation.expert import Expert
 from labkit.testbeds.delegation.faults import Withhold
 from labkit.testbeds.delegation.scenarios import Scenario
@@ -36,7 +37,7 @@ def demonstrate(
 ) -> list[Pair]:
     """The scenarios are dealt out to the methods, as many to each. Any that are over go unused.
 
-    From a share of the episodes a tool or fact is `withheld`, to show recovery. What is taught is always the
+    From a share of the episodes a tool is `withheld`, to show recovery. What is taught is always the
     decision as the expert made it. `decisions_only` leaves out the sub-agents' turns.
     """
     drawn = random.Random(0).sample(scenarios, len(scenarios) - len(scenarios) % len(methods))
@@ -58,9 +59,9 @@ def demonstrate_hindsight(
     """What OPOD asks of its frozen model: to find a request's cause, write a hint, and follow one."""
     pairs = []
     for request, hint, decision in _look_back(scenarios, limits, withheld, explained):
-        if len(request.earlier) > 1:
-            pairs.append((request.whose_fault(), str(hint.cause + 1)))
-        pairs += [(request.what_to_know(hint.cause), hint.text), (decision.prompt, decision.reply)]
+        blame = f"Cause: {hint.cause + 1}\nHint: {hint.text}" if hint else "Cause: none"
+        pairs.append((request.prompt(explained=explained), blame))
+        pairs += [(decision.prompt, decision.reply)] if decision else []
     return pairs
 
 
@@ -72,17 +73,14 @@ def hinted_decisions(
     explained: bool = False,
 ) -> list[HintedDecision]:
     """Of those demonstrations, the ones that follow a hint."""
-    return [decision for _, _, decision in _look_back(scenarios, limits, withheld, explained)]
+    return [decision for _, _, decision in _look_back(scenarios, limits, withheld, explained) if decision]
 
 
 def _episode(
     scenario: Scenario, method: Method, limits: Limits | None, withheld: float, explained: bool
 ) -> Trace:
     rng = random.Random(f"withhold {scenario.id}")
-    fact = any(job.fact for job in scenario.jobs) and rng.random() < 0.5
-    fault = Withhold(
-        "fact" if fact else "tool", 0 if fact else rng.randrange(len(scenario.jobs)), scenario.id
-    )
+    fault = Withhold("tool", rng.randrange(len(scenario.jobs)), scenario.id)
     tamper = fault if rng.random() < withheld else None
     expert = Expert(scenario, method)
     return orchestrate(scenario.world(), expert, method, limits=limits, explained=explained, tamper=tamper)
@@ -90,18 +88,31 @@ def _episode(
 
 def _look_back(
     scenarios: Sequence[Scenario], limits: Limits | None, withheld: float, explained: bool
-) -> Iterator[tuple[RevisionRequest, Hint, HintedDecision]]:
-    """A request's cause is the last decision that set the sub-agent's task or tools."""
+) -> Iterator[tuple[RevisionRequest, Hint | None, HintedDecision | None]]:
+    """A request's cause is the last decision that set the task or tools, unless news has come since.
+
+    The hint that is followed names a spare tool too. Otherwise the reply would be the same without it.
+    """
     method = METHODS["proactive"]
     for scenario in scenarios:
-        for request in requests(_episode(scenario, method, limits, withheld, explained)):
-            cause = max(
-                number
+        trace = _episode(scenario, method, limits, withheld, explained)
+        for request in requests(trace):
+            cause, turn = [
+                (number, turn)
                 for number, turn in enumerate(request.earlier)
                 if isinstance(made := turn.meant, Decision) and (made.instruction or made.tools)
+            ][-1]
+            if any(turn.minute <= minute <= request.turn.minute for minute, _ in trace.notifications):
+                yield request, None, None
+                continue
+            tools = request.report.action.request.split(", ")
+            unhinted = Expert(scenario, method)(turn.prompt)
+            spare = random.Random(scenario.id).choice([name for name in READS if f"'{name}'" not in unhinted])
+            hint, wider = (
+                Hint(cause, turn, f"It will need the tools {', '.join(t)}.") for t in (tools, [*tools, spare])
             )
-            action = request.report.action
-            tools = action.request.split(", ") if action.wants == "tool" else []
-            text = f"It will need {'the tools ' * bool(tools)}{action.request}."
-            hint = Hint(cause, request.earlier[cause], text)
-            yield request, hint, HintedDecision(hint.prompt, Expert(scenario, method)(hint.prompt), tools)
+            yield (
+                request,
+                hint,
+                HintedDecision(wider.prompt, Expert(scenario, method)(wider.prompt), [*tools, spare]),
+            )

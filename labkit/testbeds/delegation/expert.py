@@ -7,7 +7,7 @@ gives each job to a sub-agent of its own, with just the tools that the job needs
 import re
 from dataclasses import dataclass, replace
 
-from labkit.delegation.calls import Call, read_calls
+from labkit.delegation.calls import Call
 from labkit.delegation.protocol import (
     DECISIONS,
     Action,
@@ -18,6 +18,7 @@ from labkit.delegation.protocol import (
     Report,
     Resource,
 )
+from labkit.delegation.reading import read_calls
 from labkit.delegation.subagent import REPORT_NOW
 from labkit.engine import Message
 from labkit.testbeds.delegation.jobs import Fact, Subgoal, Value
@@ -36,7 +37,7 @@ class Expert:
         """It plays either role, whichever the messages are addressed to."""
         told, said = ([m["content"] for m in messages if m["role"] == role] for role in ("user", "assistant"))
         exchanges = [(next(read_calls(text)), heard) for text, heard in zip(said, told[1:], strict=True)]
-        return (self._direct if _last("Goal", told[0]) else self._work)("\n".join(told), told[-1], exchanges)
+        return (self._work if _last("Task", told[0]) else self._direct)("\n".join(told), told[-1], exchanges)
 
     def _jobs(self, seen: str) -> list[Subgoal]:
         return self.scenario.jobs_after([c for c in self.scenario.changes if f"News: {c.event.text}" in seen])
@@ -66,9 +67,9 @@ class Expert:
         worked = [
             (call, heard.partition("\n")[0]) for call, heard in exchanges if not heard.startswith("Error")
         ]
-        named = {job.slot: job for job in self._named(_last("Task", seen))}
-        changed = {job.slot: job for job in self._jobs(seen) if job not in self.scenario.jobs}
         alone = self.method.orchestrator == "none"
+        named = {job.slot: job for job in self._named(_last("Goal" if alone else "Task", seen))}
+        changed = {job.slot: job for job in self._jobs(seen) if job not in self.scenario.jobs}
         jobs = named | {slot: job for slot, job in changed.items() if alone or slot in named}
         tools = {lookup.tool for job in jobs.values() for lookup in job.lookups}
         known = _known(seen) | {f"{c.name} {c.args[0]}": got for c, got in worked if c.name in tools}
@@ -88,12 +89,14 @@ class Expert:
         method, news = self.method, _last("News", last)
         lacking = [name for name in job.tools if name not in _last("Tools", seen).split()]
         wants: Resource = "tool" if lacking else "context" if isinstance(need, Fact) else "none"
+        if method.reports_errors and "stop" not in method.may and REPORT_NOW not in last:
+            return None  # it goes on until a tool fails
         pressing = news.startswith("By minute") and "stop" in method.may and not method.holds
         if wants == "none" and not (REPORT_NOW in last or pressing or (news and method.reports_news)):
             return None
         action = Action("finish", wants=wants, request=", ".join(lacking) or str(need) * (wants != "none"))
         action = replace(
-            action, kind="revise" if method.revises else "stop" if "stop" in method.may else "finish"
+            action, kind="revise" if method.revises else "stop" if method.reports_errors else "finish"
         )
         return Report("working" if wants == "none" else "blocked", action, Findings(values=values))
 

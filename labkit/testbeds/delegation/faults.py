@@ -33,7 +33,7 @@ class Withhold:
         self.withheld = random.Random(self.seed).choice(has)
         return replace(decision, tools=tuple(name for name in has if name != self.withheld))
 
-    def recovery(self, trace: Trace) -> int | None:
+    def recovery(self, trace: Trace) -> float | None:
         """Minutes until a later decision gave it, word for word, or None if none did."""
         if self.number is None:
             return None

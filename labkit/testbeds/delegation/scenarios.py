@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from itertools import count, islice
 
 from labkit.delegation.calls import Call
-from labkit.delegation.world import Event, Expected, World, expecting
+from labkit.delegation.judge import Expected, expecting
+from labkit.delegation.world import Event, World
 from labkit.engine.requests import digest
 from labkit.testbeds.delegation.apps import FILES, PEOPLE, WRITES, Apps
 from labkit.testbeds.delegation.jobs import FAMILIES, TWINS, Dealer, Subgoal, resolve
