@@ -5,7 +5,7 @@ CPU_ONLY ?= $(shell [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/nul
 BIN := .venv/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run lab gpu lint test test-full
+.PHONY: run lab gpu gaia2 lint test test-full
 
 run: .venv/installed
 	$(BIN)/labkit run
@@ -19,6 +19,9 @@ gpu: .venv/installed
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.version.cuda)' || $(BIN)/pip uninstall --yes torch
 	$(BIN)/pip install --editable ".[vllm,alfworld]"
 
+# GAIA2's runner pins libraries that are older than labkit's, so it gets an environment of its own.
+gaia2: .venv/installed .venv-gaia2/installed
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,7 +32,7 @@ lint: .venv/installed-dev
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist worksteal
 
-test-full: lint
+test-full: lint gaia2
 	$(BIN)/pip install --quiet --editable ".[ray,textworld,alfworld]" playwright
 	$(BIN)/pytest
 
@@ -43,6 +46,11 @@ ifneq ($(CPU_ONLY),)
 	} || echo "No CPU build of torch could be reached, so the usual, larger one is installed."
 endif
 	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	touch $@
+
+.venv-gaia2/installed:
+	$(PYTHON) -m venv .venv-gaia2
+	.venv-gaia2/bin/pip install --quiet meta-agents-research-environments==1.2.0
 	touch $@
 
 .venv/installed-dev: .venv/installed

@@ -1,0 +1,134 @@
+"""Scenarios in GAIA2's own format, through its real runner and judge. They need `make gaia2`."""
+
+import json
+import shutil
+
+import polars as pl
+import pytest
+from typer.testing import CliRunner
+
+from labkit import Engine
+from labkit.benchmarks.gaia2 import SPLITS, Gaia2World, read_scenarios
+from labkit.benchmarks.gaia2.__main__ import app
+from labkit.benchmarks.gaia2.world import find_runner
+from labkit.delegation import orchestrate
+from labkit.delegation.calls import schema
+from labkit.paths import DATA
+
+EXAMPLES = DATA / "gaia2_examples"
+DONE = "finish(values={'answer': 'Done.'})"
+AGREES = "[[Success]] [[True]]"
+
+
+def mail(name):
+    return f"Emails__send_email(['{name}@example.com'], 'Lunch', 'Lunch at noon?')"
+
+
+def wait(seconds):
+    return f"SystemApp__wait_for_notification({seconds})"
+
+
+@pytest.fixture
+def runner():
+    try:
+        find_runner()
+    except ValueError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def world_of(runner, server):
+    server.respond = lambda _: AGREES
+    judge = Engine("judge", base_url=server.url, cache=False, retries=0)
+    return lambda split: Gaia2World(read_scenarios(EXAMPLES / f"{split.lower()}.json")[0], judge)
+
+
+def script(*replies):
+    left = iter(replies)
+    return lambda _: next(left)
+
+
+def test_the_published_layout_is_read_and_a_repeated_scenario_counts_once(tmp_path):
+    for config in ("search", "mini", "ambiguity"):
+        content = json.loads((EXAMPLES / "search.json").read_text())
+        content["metadata"]["definition"]["tags"] = ["Search"] if config == "mini" else None
+        (tmp_path / config).mkdir()
+        pl.DataFrame({"data": [json.dumps(content)]}).write_parquet(
+            tmp_path / config / "validation-0.parquet"
+        )
+    (tmp_path / "info.json").write_text("[]")
+    [scenario] = read_scenarios(tmp_path)
+    assert scenario.split == "Search" and "Bo Lind" in scenario.text
+    assert [one.split for one in read_scenarios(EXAMPLES)] == list(SPLITS)
+    (tmp_path / "broken.json").write_text("{")
+    with pytest.raises(ValueError, match=r"broken\.json"):
+        read_scenarios(tmp_path)
+
+
+def test_the_plan_needs_neither_the_runner_nor_the_model(tmp_path, server):
+    line = [str(EXAMPLES), "--model", "m", "--base-url", server.url, "--out", str(tmp_path), "--dry-run"]
+    result = CliRunner().invoke(app, [*line, "--prices", "1", "2", "--method", "react"])
+    assert "4 of 4 episodes" in result.output and "$3.60" in result.output and not server.requests
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("split", "replies", "score"),
+    [
+        ("Execution", [mail("ada"), DONE], 1),
+        ("Execution", [mail("bo"), DONE], 0),
+        ("Time", [wait(115), mail("ada"), DONE], 1),
+        ("Time", [wait(200), mail("ada"), DONE], 0),
+        ("Time", [mail("ada"), DONE], 0),
+        ("Time", [wait(10**9)], 0),
+        ("Adaptability", [mail("ada"), DONE, mail("bo"), DONE], 1),
+        ("Adaptability", [mail("ada"), DONE, DONE], 0),
+        ("Adaptability", [mail("bo"), DONE], 0),
+    ],
+)
+def test_the_right_actions_pass_and_a_wrong_early_or_late_one_fails(world_of, split, replies, score):
+    with world_of(split) as world:
+        trace = orchestrate(world, script(*replies), "ReAct")
+    assert (trace.score, world.failure) == (score, ""), str(trace)
+    assert len(trace.turns) == len(replies) and not any(turn.failed for turn in trace.turns)
+
+
+@pytest.mark.slow
+def test_a_sub_agent_is_revised_in_the_scenarios_second_turn(world_of):
+    boss = script(
+        "delegate('Mail Ada.', ['Emails__send_email'])",
+        "finalize('Done.')",
+        "revise('Mail Bo.')",
+        "finalize('Done.')",
+    )
+    with world_of("Adaptability") as world:
+        trace = orchestrate(world, script(mail("ada"), "finish()", mail("bo"), "finish()"), orchestrator=boss)
+    assert trace.score == 1, str(trace)
+    assert "ada@example.com" in trace.decisions[2].prompt[-1]["content"]
+    assert "Emails__send_email" in world.writes and "Contacts__get_contacts" not in world.writes
+    schemas = {name: schema(name, tool)["parameters"] for name, tool in world.tools.items()}
+    assert "array" in str(schemas["Emails__send_email"]["properties"]["recipients"])
+
+
+@pytest.mark.slow
+def test_the_command_reports_four_splits_resumes_and_does_not_score_the_judges_outage(
+    runner, server, tmp_path
+):
+    judge_is_up = False
+
+    def respond(body):
+        if body["model"] == "judge":
+            return AGREES if judge_is_up else (400, {"error": {"message": "too many tokens, exceeds"}}, {})
+        return "finish(values={'answer': 'It is Turin.'})"
+
+    server.respond = respond
+    scenarios = shutil.copytree(EXAMPLES, tmp_path / "scenarios")
+    line = [str(scenarios), "--model", "m", "--judge-model", "judge", "--base-url", server.url]
+    line += ["--method", "ReAct", "--out", str(tmp_path / "out")]
+    first = CliRunner().invoke(app, line)
+    assert first.exit_code == 1 and "1 episodes have no score" in first.output, first.output
+    judge_is_up = True
+    second = CliRunner().invoke(app, line)
+    assert second.exit_code == 0 and "1 of 4 episodes are left" in second.output
+    records = pl.read_parquet(tmp_path / "out" / "episodes.parquet")
+    assert records.select("split", "score").rows() == list(zip(SPLITS, [0, 1, 0, 0], strict=True))
