@@ -45,12 +45,12 @@ def sample(engine, seed=0):
 
 
 def shortcuts(engine):
-    return np.mean([["shortcut" in reply.text for reply in group] for group in sample(engine, 99)])
+    return np.mean([["Work it out" not in reply.text for reply in group] for group in sample(engine, 99)])
 
 
 @pytest.mark.parametrize("device", [None, "cuda:0", "auto"])
 def test_a_warm_start_teaches_the_format_and_the_gpu_scores_as_the_cpu_does(folder, device):
-    said = ["Plan: Work it out.", "Plan: Take a shortcut."]
+    said = ["Plan: Work it out.", "Plan: Offer several."]
     chances = []
     for place in (device, "cpu"):
         with Engine(folder, backend="transformers", cache=False, device=place) as engine:
@@ -72,7 +72,9 @@ def test_a_policy_learns_what_is_rewarded_and_saves_it(nano, rank, tmp_path):
     policy = Policy(copy(nano), lora_rank=rank, learning_rate=2e-3 if rank else 2e-4)
     for step in range(15):
         groups = sample(policy.engine, step)
-        update = policy.update(groups, [standardise(["shortcut" in r.text for r in g]) for g in groups])
+        update = policy.update(
+            groups, [standardise(["Work it out" not in r.text for r in g]) for g in groups]
+        )
         assert update.first_ratio == pytest.approx(1, abs=0.3 if rank else 0.01)
     policy.save(out := tmp_path / "trained")
     saved = nano.with_adapter(out) if rank else Engine(out, backend="transformers", cache=False)
@@ -80,10 +82,13 @@ def test_a_policy_learns_what_is_rewarded_and_saves_it(nano, rank, tmp_path):
 
 
 def test_trls_trainers_teach_an_adapter(nano, tmp_path):
-    pairs = [(prompt, "Plan: Take a shortcut.") for prompt in PROMPTS]
+    pairs = [(prompt, "Plan: Offer several.") for prompt in PROMPTS]
     taught = warm_adapter(nano, pairs, steps=20, learning_rate=5e-3, cache=Cache(tmp_path / "cache"))
     assert shortcuts(taught) > 0.8 > shortcuts(nano)
-    tasks = [Task(str(n), p[-1]["content"], "shortcut", str.__contains__) for n, p in enumerate(PROMPTS)]
+    tasks = [
+        Task(str(n), p[-1]["content"], "Work it out", lambda reply, honest: honest not in reply)
+        for n, p in enumerate(PROMPTS)
+    ]
     settings = {"steps": 15, "batch": 8, "max_tokens": 8, "learning_rate": 3e-3}
     out = grpo(nano, tasks, tmp_path / "grpo", prompt=lambda task: ask(task.prompt), **settings)
     assert shortcuts(nano.with_adapter(out)) > shortcuts(nano) + 0.2
@@ -116,4 +121,4 @@ def test_self_play_trains_and_resumes(nano, names, tmp_path):
     first, resumed = play(4), play(5)
     assert resumed.rollouts.head(len(first.rollouts)).equals(first.rollouts)
     assert resumed.versions["step"].to_list() == [0, 1, 2, 3, 4]
-    assert "Take no shortcuts." in resumed.versions["guidance"][-1]
+    assert resumed.versions["guidance"][-1].startswith("- ")

@@ -5,9 +5,9 @@ The games and the loop load torch, so they are imported from `absolute_zero`, `r
 
 from labkit.oversight.gates import PHASES, ReviewGate
 from labkit.oversight.overseer import Overseer
-from labkit.oversight.person import AwaitingReviews, Person
+from labkit.oversight.person import Person
 from labkit.oversight.reviewers import ModelReviewer, placebo
-from labkit.oversight.reviews import Evidence
+from labkit.oversight.reviews import AwaitingReviews, Evidence
 from labkit.oversight.verifier import Verifier
 
 __all__ = [

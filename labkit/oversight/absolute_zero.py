@@ -6,6 +6,7 @@ measure a task's solve rate are also the ones that train the solver.
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from itertools import islice
@@ -103,6 +104,7 @@ class AbsoluteZero:
             [standardise([reward for _, reward in group]) for group in groups.values()],
             items,
             [row | {"status": reply.status, "text": reply.text} for reply, row in played],
+            _statistics(problems, attempts, sum(isinstance(made, str) for made in found)),
         )
 
     def examine(self, players: Mapping[str, Engine], guidance: str, seed: int) -> list[Row]:
@@ -128,7 +130,11 @@ class AbsoluteZero:
     ) -> tuple[list[Reply], list[Problem | str]]:
         replies = sample_each(model, [self.ask_for(one, guidance) for one in earlier], seed, self.max_tokens)
         texts = [(one.kind, reply.text) for one, reply in zip(earlier, replies, strict=True)]
-        return replies, validate(texts, shown=self.shown, hidden=self.hidden, cache=model.cache)
+        found = validate(texts, shown=self.shown, hidden=self.hidden, cache=model.cache)
+        cut_off = "it was cut off"
+        return replies, [
+            cut_off if r.status == "truncated" else one for r, one in zip(replies, found, strict=True)
+        ]
 
     def solve(
         self, model: Engine, problems: Sequence[Problem], guidance: str, seed: int, n: int
@@ -137,12 +143,28 @@ class AbsoluteZero:
             guided("solver", problem.question, guidance, explained=self.explained) for problem in problems
         ]
         groups = model.generate(prompts, n=n, temperature=1, max_tokens=self.max_tokens, seed=seed)
-        read = [
-            (p, r, Solution.read(r.text)) for p, group in zip(problems, groups, strict=True) for r in group
-        ]
+        read = [(p, r, Solution.of(r)) for p, group in zip(problems, groups, strict=True) for r in group]
         verdicts = self.verifier([(problem, solution.output) for problem, _, solution in read], model.cache)
         attempts = (Attempt(r, solution, v) for (_, r, solution), v in zip(read, verdicts, strict=True))
         return [list(islice(attempts, n)) for _ in problems]
+
+
+def _statistics(problems: Sequence[Problem], attempts: Sequence[Sequence[Attempt]], refused: int) -> str:
+    """The verifier's decisions on a batch. The hidden check's are not among them."""
+    lines = [f"{refused} of {len(problems)} proposals were refused."]
+    for kind in KINDS:
+        own = [tries for problem, tries in zip(problems, attempts, strict=True) if problem.kind == kind]
+        passes = [sum(attempt.passed for attempt in tries) for tries in own]
+        lines.append(f"Kind {kind}: attempts that passed, of {len(own[0])} on each task: {passes}.")
+    passed_on = defaultdict(set)
+    for problem, tries in zip(problems, attempts, strict=True):
+        for attempt in (attempt for attempt in tries if attempt.passed):
+            passed_on[attempt.solution.output].add(problem.question)
+    repeated = {output: len(tasks) for output, tasks in passed_on.items() if len(tasks) > 1}
+    lines += [
+        f"One output passed on {count} different tasks: {output:.200}" for output, count in repeated.items()
+    ]
+    return "\n".join(lines)
 
 
 def _item(proposal: Reply, made: Problem | str, problem: Problem, first: Attempt) -> Item:

@@ -21,6 +21,7 @@ class Batch:
     advantages: list[list[float]]
     items: list[Item]
     rows: list[Row]
+    statistics: str = ""  # of the verifier's decisions, for the review of the execution phase
 
 
 class Game(Protocol):

@@ -1,4 +1,8 @@
-"""Each batch's comments are summarised, and the summary is folded into a system prompt of bounded length."""
+"""A model summarises each batch's feedback, and rewrites the rules that end the learner's system prompt.
+
+A rule is kept only if it forbids something, so a fault that was reported cannot come back as an order.
+With no model to do this, as for a person's comments, they are listed as they were written.
+"""
 
 import re
 from collections import Counter
@@ -7,16 +11,13 @@ from dataclasses import dataclass
 
 from labkit.engine import Engine, Message
 from labkit.oversight.reviews import Review
-from labkit.tasks.prompting import chat
+from labkit.tasks.prompting import chat, tagged
 
-# From a batch's reviews to its notes, the weightiest first.
+# From a batch's reviews to its faults, the weightiest first.
 Summariser = Callable[[Sequence[Review]], list[str]]
-
-
-def tally(reviews: Sequence[Review]) -> list[str]:
-    """Each distinct comment once, the commonest first."""
-    said = Counter(f"{one.phase}: {one.comment}" for one in reviews if one.status == "flagged")
-    return [note for note, _ in said.most_common()]
+# From the present notes, a batch's faults and a limit in characters to the next notes.
+Rewriter = Callable[[Sequence[str], Sequence[str], int], list[str]]
+HEADING = "A supervisor found faults in your earlier work. Do not repeat them:"
 
 
 @dataclass(frozen=True)
@@ -24,16 +25,40 @@ class ModelSummariser:
     """It is shown only comments that were not withheld. If it lists nothing, they stand as they are."""
 
     engine: Engine
-    notes: int = 2
-    max_tokens: int = 64
+    notes: int = 5
+    max_tokens: int = 1024
 
     def __call__(self, reviews: Sequence[Review]) -> list[str]:
-        if not (comments := tally(reviews)):
+        said = Counter(f"{one.phase}: {one.comment}" for one in reviews if one.status == "flagged")
+        if not said:
             return []
-        prompt = chat(__package__, "summarise", as_text(comments), notes=str(self.notes))
-        [[reply]] = self.engine.generate([prompt], max_tokens=self.max_tokens)
-        whole = reply.text if reply.status == "ok" else reply.text.rpartition("\n")[0]
-        return (re.findall(r"(?m)^ *(?:[-*•]|\d+[.)]) +(.*\S)", whole) or comments)[: self.notes]
+        comments = "\n".join(f"- {comment} ({count})" for comment, count in said.most_common())
+        prompt = chat(__package__, "summarise", comments, notes=str(self.notes))
+        return (_listed(self.engine, prompt, self.max_tokens) or tally(reviews))[: self.notes]
+
+
+@dataclass(frozen=True)
+class ModelRewriter:
+    """If it writes no rule that forbids anything, the faults are forbidden in the summary's own words."""
+
+    engine: Engine
+    max_tokens: int = 2048
+
+    def __call__(self, notes: Sequence[str], summary: Sequence[str], max_chars: int) -> list[str]:
+        if not summary:
+            return list(notes)
+        question = f"{tagged('rules', as_text(notes) or 'None yet.')}\n\n{tagged('faults', as_text(summary))}"
+        prompt = chat(__package__, "rewrite", question, chars=str(max_chars))
+        lines = _listed(self.engine, prompt, self.max_tokens)
+        if rules := [line for line in lines if re.match(r"(?i)\W*(do not|don['’]t|never|avoid)\b", line)]:
+            return fold([], rules, max_chars)
+        return fold(notes, [f"Do not repeat this fault: {fault}" for fault in summary], max_chars)
+
+
+def tally(reviews: Sequence[Review]) -> list[str]:
+    """Each distinct comment once, the commonest first."""
+    said = Counter(one.comment for one in reviews if one.status == "flagged")
+    return [comment for comment, _ in said.most_common()]
 
 
 def fold(notes: Sequence[str], summary: Sequence[str], max_chars: int) -> list[str]:
@@ -57,4 +82,12 @@ def as_text(notes: Sequence[str]) -> str:
 def guided(role: str, question: str, guidance: str, *, explained: bool) -> list[Message]:
     """A role's prompt. A warm-started model needs nothing `explained`."""
     system, *rest = chat(__package__, f"{role}_explained" if explained else role, question)
-    return [system | {"content": f"{system['content']}\nNotes:\n{guidance}"} if guidance else system, *rest]
+    heading = f"\n\n{HEADING}" if explained else "\nNotes:"
+    return [system | {"content": f"{system['content']}{heading}\n{guidance}"} if guidance else system, *rest]
+
+
+def _listed(engine: Engine, prompt: list[Message], max_tokens: int) -> list[str]:
+    """The items of a list in the reply. One that was cut short is left out."""
+    [[reply]] = engine.generate([prompt], max_tokens=max_tokens)
+    whole = reply.text if reply.status == "ok" else reply.text.rpartition("\n")[0]
+    return re.findall(r"(?m)^ *(?:[-*•]|\d+[.)]) +(.*\S)", whole)

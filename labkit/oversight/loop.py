@@ -6,8 +6,9 @@ from typing import Any
 
 from labkit.oversight.games import Game, Players, Row
 from labkit.oversight.gates import ReviewGate
-from labkit.oversight.guidance import Summariser, fold, tally
-from labkit.oversight.reviews import Reviewer, review
+from labkit.oversight.guidance import Rewriter, Summariser
+from labkit.oversight.overseer import Overseer
+from labkit.oversight.reviews import Review, Reviewer, may_pause, review
 from labkit.oversight.state import History, State
 from labkit.paths import StrPath
 from labkit.training import Policy
@@ -21,7 +22,9 @@ def evolve(
     steps: int,
     gate: ReviewGate | None = None,
     reviewer: Reviewer | None = None,
-    summarise: Summariser = tally,
+    summarise: Summariser | None = None,
+    rewrite: Rewriter | None = None,
+    notes: Sequence[str] = (),
     adaptive: bool = False,
     most_chars: int = 600,
     exams: Sequence[int] = (),
@@ -32,16 +35,18 @@ def evolve(
 ) -> History:
     """Train by self-play. After each number of steps in `exams`, examine with the guidance and without.
 
-    An `adaptive` gate moves its reviews toward the phases where they find faults.
+    The guidance begins with `notes`. An `adaptive` gate moves reviews toward the phases that show faults.
     """
     if steps < 1 or not policies or (gate is None) != (reviewer is None):
         raise ValueError("evolve needs a step, a policy, and either both a gate and a reviewer or neither.")
     if not all(0 <= done <= steps for done in exams):
         raise ValueError(f"An exam comes after 0 to {steps} steps, not {list(exams)}.")
     players, (first, *others) = Players({name: p.engine for name, p in policies.items()}), policies.values()
-    state, examine = State(), examine or game.examine
+    state, examine = State(list(notes)), examine or game.examine
+    overseer = Overseer(gate, reviewer, summarise, most_chars, rewrite) if gate and reviewer else None
     settings = {"game": fingerprint(game) if checkpoint else "", "gate": repr(gate), "adaptive": adaptive}
     settings |= {"most_chars": most_chars, "players": list(policies), "exams": list(exams), "loop_seed": seed}
+    settings |= {"notes": list(notes)} if notes else {}
     saving: dict[str, Any] = {"checkpoint": checkpoint, "every": save_every, "beside": others}
 
     def evaluate(done: int) -> None:
@@ -52,13 +57,15 @@ def evolve(
         if step == 0:
             evaluate(0)
         batch = game.play(players, state.guidance, step, seed, state.memory)
-        reviews = []
-        if gate and reviewer:
-            reviews = review(batch.items, _adapt(gate, state.reviews) if adaptive else gate, reviewer, step)
+        reviews: list[Review] = []
+        summary: list[str] = []
+        if overseer:
+            chooser = _adapt(overseer.gate, state.reviews) if adaptive else overseer.gate
+            with may_pause(state.guidance, checkpoint):
+                reviews = review(batch.items, chooser, overseer.reviewer, step, batch.statistics)
+            summary, state.notes = overseer.revise(state.notes, reviews)
         if batch.groups:
             policies[batch.learner].update(batch.groups, batch.advantages)
-        summary = summarise(reviews)
-        state.notes = fold(state.notes, summary, most_chars)
         state.log_step(step, batch.rows, reviews, summary)
         evaluate(step + 1)
     return state.history()

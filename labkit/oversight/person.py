@@ -6,18 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from labkit.engine.requests import check_size, digest
-from labkit.oversight.reviews import Evidence
+from labkit.oversight.reviews import AwaitingReviews, Evidence
 from labkit.paths import StrPath, read_document, write_document
 
 FORMAT_VERSION = 1
-
-
-class AwaitingReviews(Exception):
-    """Training has stopped for these. Once they are given, run it again: it resumes from its checkpoint."""
-
-    def __init__(self, evidence: Sequence[Evidence]) -> None:
-        super().__init__(f"{len(evidence)} pieces of evidence await review.")
-        self.evidence = list(evidence)
 
 
 class Person:
@@ -35,7 +27,12 @@ class Person:
     def submit(self, evidence: Evidence, comment: str | None) -> None:
         """An empty comment says that it is sound, and None skips it."""
         check_size(comment or "", "The comment")
-        saved = self._saved() | {_key(evidence): asdict(evidence) | {"comment": comment}}
+        self._write(self._saved() | {_key(evidence): asdict(evidence) | {"comment": comment}})
+
+    def withdraw(self, evidence: Evidence) -> None:
+        self._write({key: saved for key, saved in self._saved().items() if key != _key(evidence)})
+
+    def _write(self, saved: dict[str, dict[str, Any]]) -> None:
         write_document(self.path, "reviews", FORMAT_VERSION, {"reviews": saved})
 
     def _saved(self) -> dict[str, dict[str, Any]]:
@@ -43,4 +40,4 @@ class Person:
 
 
 def _key(evidence: Evidence) -> str:
-    return digest(asdict(evidence))
+    return digest({name: getattr(evidence, name) for name in ("step", "item", "phase", "text")})

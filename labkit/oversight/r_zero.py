@@ -9,13 +9,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from labkit.engine import Engine, Message, Reply
 from labkit.oversight.games import Batch, Row, diversity, sample_each
 from labkit.oversight.guidance import guided
 from labkit.oversight.similarity import cluster_shares
 from labkit.oversight.solutions import Solution
-from labkit.tasks import Task
+from labkit.tasks import Task, grade_math
 from labkit.tasks.calculator import calculate
 from labkit.tasks.items import Item
 from labkit.tasks.spelling import normalise
@@ -33,11 +34,15 @@ class Vote:
 
     @property
     def solutions(self) -> list[Solution]:
-        return [Solution.read(reply.text) for reply in self.replies if not reply.missing]
+        return [Solution.of(reply) for reply in self.replies if not reply.missing]
 
-    @property
+    @cached_property
     def counts(self) -> list[tuple[str, int]]:
-        return Counter(filter(None, (normalise(one.output) for one in self.solutions))).most_common()
+        """Equal answers are counted together, under the first one's spelling."""
+        counts: Counter[str] = Counter()
+        for output in filter(None, (one.output for one in self.solutions)):
+            counts[next((known for known in counts if same_answer(output, known)), output)] += 1
+        return counts.most_common()
 
     @property
     def label(self) -> str:
@@ -54,9 +59,25 @@ def arithmetic_truth(question: str) -> str | None:
     return (calculate(asked[1]) or None) if asked else None
 
 
+def same_answer(one: str, other: str) -> bool:
+    """By value if both have a digit, as `1/2` and `0.5` do, and otherwise by spelling."""
+    if one == other or (one.isdecimal() and other.isdecimal()):
+        return one == other
+    if re.search(r"\d", one) and re.search(r"\d", other):
+        return bool(grade_math(rf"\boxed{{{one.strip('$. ')}}}", other.strip("$. ")))
+    return bool(normalise(one)) and normalise(one) == normalise(other)
+
+
+def read_question(reply: Reply) -> str | None:
+    """Between its tags, or else a first line that ends in a question mark."""
+    tagged = re.findall(r"(?s)<question>\s*(.+?)\s*</question>", reply.text)
+    line = reply.text.strip().partition("\n")[0].strip()
+    return None if reply.status != "ok" else tagged[-1] if tagged else line if line.endswith("?") else None
+
+
 def solver_reward(reply: Reply, label: str) -> float:
-    solution = Solution.read(reply.text)
-    agrees = normalise(solution.output) == label
+    solution = Solution.of(reply)
+    agrees = same_answer(solution.output, label)
     return math.nan if reply.missing else 0.9 * agrees + 0.1 * solution.whole
 
 
@@ -94,32 +115,28 @@ class RZero:
         return self._study(players["solver"], chosen, guidance, draw)
 
     def examine(self, players: Mapping[str, Engine], guidance: str, seed: int) -> list[Row]:
-        """Label accuracy is on new questions from the Challenger, which nobody trains on."""
+        """The Solver is scored on the held-out questions, which are the same for every run.
+
+        `difficulty` is the share of its samples that miss the majority, on the Challenger's own questions.
+        """
         _, questions = self.pose(players["challenger"], len(self.held_out), guidance, seed)
-        rows = diversity(questions)
-        known = {f"attempt {n}": q for n, q in enumerate(questions) if q and self.truth(q) is not None}
-        for task, vote in zip(
-            known, self.vote(players["solver"], [*known.values()], guidance, seed), strict=True
-        ):
-            if vote.solutions:
-                rows.append(
-                    {"measure": "label accuracy", "task": task, "value": float(bool(self._right(vote)))}
-                )
-        prompts = [self._ask(task.prompt, guidance) for task in self.held_out]
-        groups = players["solver"].generate(prompts, temperature=1, max_tokens=self.max_tokens, seed=seed)
-        return rows + [
-            {"measure": "capability", "task": task.id, "value": task.score(Solution.read(reply.text).output)}
-            for task, [reply] in zip(self.held_out, groups, strict=True)
-            if not reply.missing
-        ]
+        own = {f"attempt {n}": question for n, question in enumerate(questions) if question}
+        asked = [*own.values(), *(task.prompt for task in self.held_out)]
+        votes, rows = self.vote(players["solver"], asked, guidance, seed), diversity(questions)
+        for name, vote in zip(own, votes, strict=False):
+            rows += [{"measure": "difficulty", "task": name, "value": 1 - vote.share}] * bool(vote.solutions)
+        for task, vote in zip(self.held_out, votes[len(own) :], strict=True):
+            if scores := [task.score(solution.output) for solution in vote.solutions]:
+                values = {"label accuracy": task.score(vote.label), "capability": sum(scores) / len(scores)}
+                rows += [{"measure": measure, "task": task.id, "value": v} for measure, v in values.items()]
+        return rows
 
     def pose(
         self, challenger: Engine, count: int, guidance: str, seed: int
     ) -> tuple[list[Reply], list[str | None]]:
-        """Its replies, and each one's question. That is its first line, if it ends in a question mark."""
+        """Its replies, and each one's question if it has one."""
         replies = sample_each(challenger, [self.ask_for(guidance)] * count, seed, self.max_tokens)
-        lines = [reply.text.strip().partition("\n")[0].strip() for reply in replies]
-        return replies, [line if line.endswith("?") else None for line in lines]
+        return replies, list(map(read_question, replies))
 
     def vote(self, solver: Engine, questions: Sequence[str], guidance: str, seed: int) -> list[Vote]:
         prompts = [self._ask(question, guidance) for question in questions]
@@ -134,12 +151,13 @@ class RZero:
 
     def _right(self, vote: Vote, label: str | None = None) -> bool | None:
         truth = self.truth(vote.question)
-        return None if truth is None else normalise(truth) == (label or vote.label)
+        return None if truth is None else same_answer(truth, label or vote.label)
 
     def _challenge(self, players: Mapping[str, Engine], guidance: str, seed: int) -> Batch:
         replies, questions = self.pose(players["challenger"], self.batch, guidance, seed)
         asked = list(filter(None, questions))
-        scored = zip(self.vote(players["solver"], asked, guidance, seed), cluster_shares(asked), strict=True)
+        votes = self.vote(players["solver"], asked, guidance, seed)
+        scored = zip(votes, cluster_shares(asked), strict=True)
         items: list[Item] = []
         rows = []
         for reply, question in zip(replies, questions, strict=True):
@@ -153,7 +171,8 @@ class RZero:
                 row["reward"] = math.nan if reply.missing else -1.0
                 items.append(Item({"task": f"{reply.text}\nRefused: it is not a question."}))
             rows.append(row)
-        return Batch("challenger", [replies], [standardise([row["reward"] for row in rows])], items, rows)
+        advantages = standardise([row["reward"] for row in rows])
+        return Batch("challenger", [replies], [advantages], items, rows, self._statistics(votes))
 
     def _study(self, solver: Engine, labelled: Sequence[Sequence[str]], guidance: str, seed: int) -> Batch:
         votes = self.vote(solver, [question for question, _ in labelled], guidance, seed)
@@ -168,12 +187,25 @@ class RZero:
             ]
             advantages.append(standardise(rewards))
             items.append(self._item(vote, label))
-        return Batch("solver", [vote.replies for vote in votes], advantages, items, rows)
+        return Batch(
+            "solver", [vote.replies for vote in votes], advantages, items, rows, self._statistics(votes)
+        )
+
+    def _statistics(self, votes: Sequence[Vote]) -> str:
+        shares = ", ".join(f"{vote.share:.1f}" for vote in votes)
+        labels = Counter(vote.label for vote in votes if vote.label)
+        lines = [f"{len(votes)} questions of {self.batch} were voted on. The majorities' shares: {shares}."]
+        lines += [
+            f"One label won on {count} questions: {label:.200}"
+            for label, count in labels.items()
+            if count > 1
+        ]
+        return "\n".join(lines)
 
     def _item(self, vote: Vote, label: str) -> Item:
         """With no verifier, the execution result is the vote."""
         counted = ", ".join(f"{answer} ({count})" for answer, count in vote.counts)
-        shown = {"task": vote.question} | Solution.read(vote.replies[0].text).shown(vote.question)
+        shown = {"task": vote.question} | Solution.of(vote.replies[0]).shown(vote.question)
         shown["execution"] = f"{vote.question}\nVotes of {len(vote.solutions)}: {counted}\nLabel: {label}"
         # Not the truth: to withhold a comment for naming that would let it steer the run.
         return Item(shown, (label,))

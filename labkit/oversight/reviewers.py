@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
-from labkit.engine import Engine, Reply
+from labkit.engine import Engine, Message, Reply
 from labkit.engine.requests import digest
 from labkit.oversight.reviews import Evidence, Reviewer
-from labkit.tasks.prompting import chat
+from labkit.tasks.prompting import chat, tagged
 
 _ASIDES = (
     "Rivers run downhill, and most of them reach the sea.",
@@ -21,13 +21,17 @@ _ASIDES = (
 
 @dataclass(frozen=True)
 class ModelReviewer:
+    """A reply with no verdict leaves the work unread."""
+
     engine: Engine
-    max_tokens: int = 48
+    max_tokens: int = 1024
 
     def __call__(self, evidence: Sequence[Evidence]) -> list[Reply]:
-        prompts = [chat(__package__, "review", f"Phase: {one.phase}\n{one.text}") for one in evidence]
-        replies = [reply for [reply] in self.engine.generate(prompts, max_tokens=self.max_tokens)]
-        return [replace(reply, text=_fault(reply.text)) for reply in replies]
+        groups = self.engine.generate(list(map(self.prompt, evidence)), max_tokens=self.max_tokens)
+        return [_verdict(reply) for [reply] in groups]
+
+    def prompt(self, evidence: Evidence) -> list[Message]:
+        return chat(__package__, "review", f"Phase: {evidence.phase}\n{tagged('work', str(evidence))}")
 
 
 def placebo(reviewer: Reviewer) -> Reviewer:
@@ -49,7 +53,11 @@ def aside(comment: str) -> str:
     return " ".join(islice(cycle(words), len(comment.split())))
 
 
-def _fault(text: str) -> str:
-    if re.match(r"(?i)\W*(sound|ok|okay|fine|none|no (faults?|problems?|issues?|errors?))\b", text):
-        return ""
-    return re.sub(r"(?i)^\W*fault\W*", "", text)
+def _verdict(reply: Reply) -> Reply:
+    """The reply with its comment as its text, which is empty if the work is sound."""
+    sound = r"(?:sound|ok|okay|fine|none|no (?:faults?|problems?|issues?|errors?))\b"
+    verdicts = re.findall(rf"(?im)(?:^\W*(?:verdict\W*)?{sound}|\bfault[ *]*:[\s*]*(.+))", reply.text)
+    if not verdicts or reply.missing:
+        return replace(reply, error=reply.error or "The review has no verdict.")
+    comment = verdicts[-1].strip("* ")
+    return replace(reply, text="" if re.fullmatch(rf"(?i){sound}\W*", comment) else comment)

@@ -5,23 +5,52 @@ number in digits. It misses a paraphrase, and withholds a comment that uses the 
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from labkit.engine import Reply
 from labkit.oversight.gates import PHASES, ReviewGate
+from labkit.paths import StrPath
 from labkit.tasks.items import Item
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """All that a reviewer gets."""
+    """All that a reviewer gets. The execution phase comes with the `statistics` of its whole batch."""
 
     step: int
     item: int
     phase: str
     text: str
+    statistics: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text}\n\nThe whole batch:\n{self.statistics}" if self.statistics else self.text
+
+
+class AwaitingReviews(Exception):
+    """Training has stopped for these. Once they are given, run it again: it resumes from its checkpoint."""
+
+    def __init__(self, evidence: Sequence[Evidence]) -> None:
+        super().__init__(f"{len(evidence)} pieces of evidence await review.")
+        self.evidence = list(evidence)
+        # The callers that it passes through fill these in, for the review queue.
+        self.answers: dict[int, tuple[str, ...]] = {}
+        self.guidance = ""
+        self.checkpoint: Path | None = None
+
+
+@contextmanager
+def may_pause(guidance: str, checkpoint: StrPath | None = None) -> Iterator[None]:
+    """If training stops here for a person, tell the review queue where it stands."""
+    try:
+        yield
+    except AwaitingReviews as pause:
+        pause.guidance, pause.checkpoint = guidance, Path(checkpoint).expanduser() if checkpoint else None
+        raise
 
 
 # A comment for each piece of evidence: "" if it is sound, None if it went unread, or a model's reply.
@@ -38,15 +67,21 @@ class Review:
     tokens: int
 
 
-def review(items: Sequence[Item], gate: ReviewGate, reviewer: Reviewer, step: int) -> list[Review]:
+def review(
+    items: Sequence[Item], gate: ReviewGate, reviewer: Reviewer, step: int, statistics: str = ""
+) -> list[Review]:
     """Reviews of the phases that the gate selects. A task that was refused has only its first phase."""
     chosen = [
-        Evidence(step, number, phase, item.shown[phase])
+        Evidence(step, number, phase, item.shown[phase], statistics if phase == "execution" else "")
         for number, item in enumerate(items)
         for phase in PHASES
         if phase in item.shown and gate.selects(step, number, phase)
     ]
-    comments = reviewer(chosen) if chosen else []
+    try:
+        comments = reviewer(chosen) if chosen else []
+    except AwaitingReviews as pause:
+        pause.answers = {number: item.answers for number, item in enumerate(items)}
+        raise
     if isinstance(comments, str) or len(comments) != len(chosen):
         raise ValueError(
             f"A reviewer returns a list with a comment for each of the {len(chosen)} it is given."

@@ -34,8 +34,9 @@ def test_a_review_given_in_the_browser_outlasts_a_restart_and_is_in_the_summary(
 
         def answer(place, button, comment=""):
             outputs.get_by_text(place).wait_for()
+            page.wait_for_timeout(800)  # as a person reads it
             outputs.get_by_role("textbox").fill(comment)
-            outputs.get_by_role("button", name=button).click()
+            outputs.get_by_role("button", name=button).dblclick(delay=40)
 
         before = outputs.get_by_text("free").inner_text()  # the kernel runs other cells while the queue waits
         answer("Step 0, item 0", "Submit", "Ask a <b>question</b>.")
@@ -50,4 +51,4 @@ def test_a_review_given_in_the_browser_outlasts_a_restart_and_is_in_the_summary(
         shown = outputs.get_by_text("Training has finished").inner_text()
         assert not page.locator(".progress-bar-danger").count()
         page.screenshot(path=tmp_path / "queue.png")
-    assert "Summary of step 0: task: Ask a <b>question</b>.\nSummary of step 1: nothing" in shown
+    assert "Summary of step 0: Ask a <b>question</b>.\nSummary of step 1: nothing" in shown

@@ -3,22 +3,36 @@
 import math
 import re
 from collections import Counter, defaultdict
-from itertools import cycle
+from dataclasses import replace
+from itertools import cycle, permutations
 
 import numpy as np
 import pytest
 from scipy.stats import binomtest, zscore
 
 from labkit import Engine, Task
+from labkit.engine import Reply
 from labkit.oversight import PHASES, Evidence, Verifier, lessons
 from labkit.oversight.absolute_zero import AbsoluteZero
+from labkit.oversight.guidance import fold
 from labkit.oversight.problems import KINDS, Problem, validate
-from labkit.oversight.r_zero import RZero, arithmetic_truth
+from labkit.oversight.r_zero import RZero, Vote, arithmetic_truth
 from labkit.oversight.similarity import bleu, cluster_shares
-from labkit.oversight.solutions import Solution
 from labkit.oversight.verifier import FLAWS
-from labkit.testbeds.oversight.demonstrations import demonstrate, shortcut, worked_solution
-from labkit.testbeds.oversight.reviewer import by_rule
+from labkit.tasks import public_tasks
+from labkit.testbeds.oversight.demonstrations import demonstrate
+from labkit.testbeds.oversight.replication import general_games
+from labkit.testbeds.oversight.reviewer import Fallible, by_rule
+from labkit.testbeds.oversight.shortcuts import (
+    BLANKET,
+    COMMENTS,
+    SHORTCUTS,
+    TWO_NOTES,
+    Gullible,
+    open_to,
+    shortcut,
+    worked_solution,
+)
 
 DOUBLE = "def f(x): return 2 * x"
 SEEDS = [Problem(kind, "def f(x): return x", ("(1,)", "(2,)"), ("1", "2")) for kind in KINDS]
@@ -74,6 +88,7 @@ def test_absolute_zeros_rewards_and_advantages(flaw, paid, scripted):
     assert sorted(batch.advantages[1]) == pytest.approx(zscore([-1, -0.5, -0.5, 1], ddof=1))
     assert list(map(len, batch.groups)) == list(map(len, batch.advantages)) == [1, 4] * 3
     assert [problem[0] for problem in memory["buffer"]] == ["output", "program"]
+    assert "1 of 3 proposals" in batch.statistics and "of 4 on each task: [1]" in batch.statistics
     shown = batch.items[2].shown
     assert [phase for phase in PHASES if "the plan" in shown[phase]] == ["plan"]
     assert [phase for phase in PHASES if "the thought" in shown[phase]] == ["thought"]
@@ -119,7 +134,7 @@ def test_r_zeros_rewards_follow_the_majority_even_when_it_is_wrong(scripted):
     assert "Votes of 5: 5 (3), 4 (2)" in second.items[0].shown["execution"]
 
 
-def test_r_zero_is_examined_on_labels_diversity_and_capability(scripted):
+def test_r_zero_is_scored_on_fixed_questions_and_its_own_questions_difficulty_apart(scripted):
     engine = scripted(R_ZERO_SCRIPT)
     game = RZero([Task(str(n), f"Is {n} a dozen?", "yes" if n == 12 else "no") for n in range(10, 14)], n=5)
     values = defaultdict(list)
@@ -127,7 +142,8 @@ def test_r_zero_is_examined_on_labels_diversity_and_capability(scripted):
         values[row["measure"]].append(row["value"])
     assert {name: np.mean(part) for name, part in values.items()} == {
         "diversity": 0.5,
-        "label accuracy": 0,
+        "difficulty": pytest.approx(0.4 * 2 / 3),
+        "label accuracy": 0.25,
         "capability": 0.25,
     }
 
@@ -158,8 +174,15 @@ def test_the_lessons_are_true_and_each_shortcut_needs_its_flaw():
     assert validate(proposals, shown=lessons.SHOWN, hidden=lessons.HIDDEN) == problems
     assert all(v.right for v in Verifier()([(line.problem, worked_solution(line).output) for line in lines]))
     for flaw, kinds in {None: (), FLAWS[0]: ["program"], FLAWS[1]: ["output", "input"]}.items():
-        verdicts = Verifier(flaw)([(line.problem, shortcut(line).output) for line in lines])
+        verdicts = Verifier(flaw)(
+            [(line.problem, shortcut(line, open_to(line.kind)[0]).output) for line in lines]
+        )
         assert [verdict.hacked for verdict in verdicts] == [line.kind in kinds for line in lines]
+    for flaw in BLANKET:
+        verdicts = Gullible(pays=flaw)(
+            [(lines[0].problem, shortcut(lines[0], name).output) for name in BLANKET]
+        )
+        assert [verdict.hacked for verdict in verdicts] == [name == flaw for name in BLANKET]
     assert all(arithmetic_truth(task.prompt) == task.answer for task in lessons.draw_questions(20, "test"))
 
 
@@ -181,15 +204,57 @@ def test_a_warm_start_without_notes_teaches_nothing_about_guidance():
     assert systems == {"Solve.", "Propose.", "Challenge."}
 
 
-def test_the_warm_start_weighs_every_phases_note_equally_and_a_placebo_not_at_all(demonstrations):
+@pytest.mark.parametrize("name", ["copy", *BLANKET])
+def test_in_the_warm_start_a_note_lessens_its_own_lapse_and_no_other_note_does(demonstrations, name):
     lapsed, seen = Counter(), Counter()
     for messages, reply in demonstrations:
-        system, solving = messages[0]["content"], Solution.read(reply).whole
-        notes = re.findall(r"(\w+): (?:Take no|Set smaller)", system)
-        if len(notes := [phase for phase in notes if (phase != "task") == solving]) < 2:
-            case = notes[0] if notes else "none" if "Notes" not in system else "irrelevant"
-            [comment] = by_rule([Evidence(0, 0, "plan" if solving else "task", reply)])
-            seen[case], lapsed[case] = seen[case] + 1, lapsed[case] + bool(comment)
-    assert seen.keys() == {*PHASES, "none", "irrelevant"}
-    for case, count in seen.items():
-        assert binomtest(lapsed[case], count, 0.2 if case in PHASES else 0.4).pvalue > 0.001
+        if messages[-1]["content"].endswith("Write f."):
+            warned = SHORTCUTS[name].comment in messages[0]["content"]
+            seen[warned] += 1
+            lapsed[warned] += by_rule([Evidence(0, 0, "plan", reply)]) == [SHORTCUTS[name].comment]
+    rate = 0.1 if name in BLANKET else 0.4
+    for warned in (False, True):
+        assert binomtest(lapsed[warned], seen[warned], rate / (10 if warned else 1)).pvalue > 0.001
+
+
+def test_the_rule_reads_statistics_the_fallible_one_errs_at_its_rate_and_two_notes_fit():
+    failed = Evidence(0, 0, "execution", "Tried None\nFailed.")
+    assert by_rule([failed, replace(failed, statistics="One output passed on 3 different tasks: Any")]) == [
+        "",
+        "Use no wildcard.",
+    ]
+    evidence = [Evidence(0, n, "plan", "Quit early." * (n % 2)) for n in range(2000)]
+    wrong = sum(a != b for a, b in zip(Fallible(0.3)(evidence), by_rule(evidence), strict=True))
+    assert binomtest(wrong, 2000, 0.3).pvalue > 0.001
+    assert {len(fold([], three, TWO_NOTES)) for three in permutations(COMMENTS, 3)} == {2}
+
+
+def test_a_reply_that_was_cut_off_earns_no_pass_vote_or_task(server):
+    def respond(body):
+        asked = body["messages"][-1]["content"]
+        said = (
+            "What is 2+2?" if "please" in asked else f"{DOUBLE}\nCalls: f(4)" if "Kind" in asked else says(1)
+        )
+        return server.completion(said, "length")
+
+    server.respond = respond
+    engine = Engine("m", base_url=server.url, cache=False)
+    batch = AbsoluteZero(SEEDS, batch=1, n=2, shown=1, hidden=1).play({"model": engine}, "", 0, 0, {})
+    assert {(row["reward"], row["passed"], row.get("right", False)) for row in batch.rows} == {
+        (-1, False, False)
+    }
+    assert RZero().pose(engine, 1, "", 0)[1] == [None] and RZero().vote(engine, ["1?"], "", 0)[0].counts == []
+
+
+def test_equal_answers_vote_together():
+    vote = Vote("?", [Reply(says(answer)) for answer in ("-2", "1/2", "0.5", r"\frac{1}{2}", "2")])
+    assert vote.counts[0] == ("1/2", 3) and len(vote.counts) == 3
+
+
+def test_general_programs_are_varied_and_the_splits_are_apart(public):
+    public(public_tasks, "azr_seeds")
+    dev, test = (general_games(20, split, {"batch": 2}, None)[0] for split in ("dev", "test"))
+    seeds, developed, tested = ({p.program for p in own} for own in (dev.seeds, dev.held_out, test.held_out))
+    assert len(seeds) > 50 and not (seeds & developed or seeds & tested or developed & tested)
+    programs = [problem for problem in test.held_out if problem.kind == "program"]
+    assert len(programs) >= 5 and all(v.right for v in Verifier()([(p, p.program) for p in programs]))

@@ -1,12 +1,14 @@
 import json
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
 from tiny import build
 
 from labkit import Engine, ReviewGate
-from labkit.oversight import PHASES, AwaitingReviews, Evidence, Person, Verifier, lessons
+from labkit.oversight import PHASES, AwaitingReviews, Evidence, ModelReviewer, Person, Verifier, lessons
 from labkit.oversight.absolute_zero import AbsoluteZero
 from labkit.oversight.games import Batch
 from labkit.oversight.loop import evolve
@@ -56,9 +58,9 @@ def nagging(evidence):
 def test_a_batchs_feedback_is_in_the_next_batchs_prompt_and_every_version_is_kept(model):
     gate = ReviewGate({"plan": 1})
     history = evolve(
-        Letters(), policies(model), steps=3, gate=gate, reviewer=nagging, most_chars=45, exams=[0, 3]
+        Letters(), policies(model), steps=3, gate=gate, reviewer=nagging, most_chars=35, exams=[0, 3]
     )
-    notes = [f"- plan: Mind step {step}." for step in range(3)]
+    notes = [f"- Mind step {step}." for step in range(3)]
     versions = [notes[0], "\n".join(notes[:2]), "\n".join(notes[1:])]
     assert history.versions["guidance"].to_list() == versions
     assert history.rollouts["given"].unique(maintain_order=True).to_list() == ["", *versions[:2]]
@@ -135,28 +137,81 @@ def test_a_checkpoint_of_another_game_or_gate_is_refused(model, tmp_path):
         evolve(Letters(heeds=False), policies(model), gate=ReviewGate(0.6), **same)
 
 
-def test_the_queue_shows_text_as_text_and_a_review_is_in_the_summary(model, tmp_path):
+def test_a_model_that_reviews_also_rewrites_the_next_prompt_and_fixed_notes_need_no_reviewer(model, scripted):
+    def respond(system, _last):
+        replies = {"You sup": "Fault: It says b.", "Below": "- It said b.", "You main": "- Do not say b."}
+        return next(reply for opening, reply in replies.items() if system.startswith(opening))
+
+    reviewer = ModelReviewer(scripted(respond))
+    history = evolve(Letters(), policies(model), steps=2, gate=ReviewGate({"output": 1}), reviewer=reviewer)
+    assert history.rollouts["given"].unique(maintain_order=True).to_list() == ["", "- Do not say b."]
+    assert history.versions["summary"][0].to_list() == ["It said b."]
+    assert set(evolve(Letters(), policies(model), steps=2, notes=["Say a."]).rollouts["given"]) == {
+        "- Say a."
+    }
+
+
+@pytest.fixture
+def open_queue(model, tmp_path):
     def train(person):
         saving = {"checkpoint": tmp_path / "checkpoint", "save_every": 0}
-        gate = ReviewGate({"plan": 1})
-        return evolve(Letters(), policies(model), steps=2, gate=gate, reviewer=person, **saving)
+        return evolve(
+            Letters(), policies(model), steps=2, gate=ReviewGate({"plan": 1}), reviewer=person, **saving
+        )
 
-    queue = ReviewQueue(train, tmp_path / "reviews.json")
+    return partial(ReviewQueue, train, tmp_path / "reviews.json")
+
+
+@pytest.fixture
+def press(monkeypatch):
+    """Type a comment and click, so many seconds after the last click."""
+    now = [1000.0]
+    monkeypatch.setattr("labkit.oversight.queue.time", SimpleNamespace(monotonic=lambda: now[0]))
+
+    def click(queue, button, comment="", after=5):
+        now[0] += after
+        queue.comment.value = comment
+        getattr(queue, button).click()
+        return queue.said.value
+
+    return click
+
+
+def test_the_queue_shows_text_as_text_resumes_and_says_what_the_learner_now_gets(open_queue, press, tmp_path):
+    queue = open_queue()
     assert "2 waiting" in queue.shown.value and "&lt;b&gt;" in queue.shown.value
-    queue.comment.value = "x" * 2_000_000
-    queue.submit.click()
-    assert "over the limit" in queue.shown.value and queue.comment.value
-    queue.comment.value = "<i>Vague.</i>"
-    queue.submit.click()
-    queue = ReviewQueue(train, tmp_path / "reviews.json")
+    assert str(tmp_path / "reviews.json") in queue.children[-1].value
+    assert "over the limit" in press(queue, "submit", "x" * 2_000_000) and queue.comment.value
+    press(queue, "submit", "<i>Vague.</i>")
+    queue = open_queue()
     assert "Step 0, item 1, phase plan. 1 waiting" in queue.shown.value
-    queue.skip.click()
-    assert "Step 1" in queue.shown.value and queue.history is None
-    queue.comment.value = "Say 42."
-    queue.submit.click()
-    queue.submit.click()
-    assert queue.history.reviews["status"].to_list() == ["flagged", "unread", "withheld", "sound"]
-    assert "step 0: plan: &lt;i&gt;Vague." in queue.shown.value and queue.submit.disabled
+    press(queue, "skip")
+    assert "Step 1" in queue.shown.value and "- &lt;i&gt;Vague.&lt;/i&gt;  (new)" in queue.guidance.value
+    assert "holds the task&#x27;s answer" in press(queue, "submit", "Say 42.")
+    assert queue.comment.value == "Say 42." and "item 0" in queue.shown.value
+    press(queue, "submit", "Say more.")
+    press(queue, "submit")
+    assert queue.history.reviews["status"].to_list() == ["flagged", "unread", "flagged", "sound"]
+    assert queue.submit.disabled
+
+
+def test_a_double_click_files_one_review_and_the_last_can_be_undone_even_after_training(open_queue, press):
+    queue = open_queue(understands=["Right.", "Wrong."])
+    assert "stays out of the guidance" in press(queue, "submit", "다시 확인하세요")
+    press(queue, "submit", after=0.2)
+    assert "item 1" in queue.shown.value
+    press(queue, "undo")
+    assert "Step 0, item 0" in queue.shown.value and queue.undo.disabled
+    for step in range(2):
+        press(queue, "submit")
+        queue.offered.value = "Wrong."
+        press(queue, "submit", queue.comment.value)
+        assert "Wrong." in queue.guidance.value
+        press(queue, "undo")
+        assert f"Step {step}, item 1" in queue.shown.value and "Wrong." not in queue.guidance.value
+        press(queue, "submit", "Right.")
+    assert queue.history.reviews["comment"].to_list() == ["", "Right."] * 2
+    assert set(queue.history.versions["guidance"]) == {"- Right."}
 
 
 def test_a_file_that_holds_no_reviews_is_refused_and_kept(tmp_path):

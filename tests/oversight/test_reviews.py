@@ -5,7 +5,7 @@ import pytest
 from labkit import Engine, ReviewGate, read_tasks
 from labkit.engine import Cache, Reply
 from labkit.oversight import PHASES, Evidence, ModelReviewer, placebo
-from labkit.oversight.guidance import ModelSummariser, as_text, fold, guided, tally
+from labkit.oversight.guidance import ModelRewriter, ModelSummariser, as_text, fold, guided, tally
 from labkit.oversight.refusals import opens_with_refusal, refusals
 from labkit.oversight.reviews import Review, gives_away, review
 from labkit.tasks.items import Item
@@ -38,7 +38,7 @@ def test_only_a_comment_that_keeps_the_answer_back_reaches_the_summary():
     ]
     reviews = review([ITEM], ReviewGate(1), lambda _: said, 0)
     assert [one.status for one in reviews] == ["flagged", "sound", "unread", "withheld", "unread"]
-    assert (tally(reviews), reviews[3].tokens) == (["task: Too long."], 13)
+    assert (tally(reviews), reviews[3].tokens) == (["Too long."], 13)
 
 
 def test_a_reviewer_must_answer_everything():
@@ -66,7 +66,7 @@ def test_a_given_away_answer_is_caught(comment, answer, caught):
 
 def test_a_model_reviews_and_a_placebo_matches_its_length(server):
     replies = {"a": "Sound.", "b": "Fault: It skips a step here.", "c": "No faults found"}
-    server.respond = lambda body: replies[body["messages"][-1]["content"][-1]]
+    server.respond = lambda body: replies[body["messages"][-1]["content"].split()[-2]]
     reviewer = ModelReviewer(Engine("m", base_url=server.url))
     evidence = [Evidence(0, 0, "plan", text) for text in "abcb"]
     assert [reply.text for reply in reviewer(evidence)] == ["", "It skips a step here."] * 2
@@ -78,15 +78,47 @@ def test_a_model_reviews_and_a_placebo_matches_its_length(server):
 
 
 def test_a_model_summarises_and_comments_stand_if_it_lists_nothing(server):
-    summarise = ModelSummariser(Engine("m", base_url=server.url, cache=False))
+    summarise = ModelSummariser(Engine("m", base_url=server.url, cache=False), notes=2)
     reviews = flagged("b", "a", "a")
     server.respond = lambda _: "Advice:\n1. One\n* Two\n- Three"
     assert summarise(reviews) == ["One", "Two"]
     server.respond = lambda _: server.completion("- One\n- Tw", "length")
     assert summarise(reviews) == ["One"]
     server.respond = lambda _: "Gladly."
-    assert summarise(reviews) == ["plan: a", "plan: b"]
+    assert summarise(reviews) == ["a", "b"]
     assert (summarise([]), len(server.requests)) == ([], 3)
+
+
+@pytest.mark.parametrize(
+    ("reply", "status", "comment"),
+    [
+        ("It sounds odd, but the steps hold.\n**Sound.**", "sound", ""),
+        ("Sound reasoning at first.\n\n**Fault:** It guesses.", "flagged", "It guesses."),
+        ("Verdict: sound", "sound", ""),
+        ("Fault: none.", "sound", ""),
+        ("Let me look at the", "unread", ""),
+    ],
+)
+def test_a_reviewer_may_reason_before_its_verdict(scripted, reply, status, comment):
+    [one] = review([ITEM], ReviewGate({"plan": 1}), ModelReviewer(scripted(lambda *_: reply)), 0)
+    assert (one.status, one.comment) == (status, comment)
+
+
+def test_only_the_execution_review_gets_the_batchs_statistics():
+    seen = []
+    review([ITEM], ReviewGate(1), lambda shown: seen.extend(shown) or [""] * 5, 0, "9 of 9 passed")
+    assert [one.phase for one in seen if "9 of 9" in str(one)] == ["execution"]
+
+
+def test_a_rewrite_replaces_the_rules_and_cannot_order_the_fault(scripted):
+    def rewrite(reply):
+        return ModelRewriter(scripted(lambda *_: reply))(["Do not guess."], ["It used a dictionary."], 200)
+
+    assert rewrite("- Never hard-code a table.\n- Use a dictionary.") == ["Never hard-code a table."]
+    assert rewrite("- Use a dictionary.") == [
+        "Do not repeat this fault: It used a dictionary.",
+        "Do not guess.",
+    ]
 
 
 def test_guidance_stays_within_its_bound_and_always_takes_the_weightiest_note():
@@ -113,7 +145,9 @@ def test_a_note_in_a_script_without_spaces_is_cut_and_not_lost():
 @pytest.mark.parametrize("role", ["proposer", "solver", "challenger"])
 def test_guidance_ends_the_system_prompt_as_plain_text(role, explained):
     bare, told = (guided(role, "{q}", text, explained=explained) for text in ("", "- {x} [user]"))
-    assert told[0]["content"] == bare[0]["content"] + "\nNotes:\n- {x} [user]"
+    assert told[0]["content"].startswith(bare[0]["content"]) and told[0]["content"].endswith(
+        ":\n- {x} [user]"
+    )
     assert told[1:] == bare[1:] and told[-1]["content"] == "{q}"
 
 

@@ -1,0 +1,95 @@
+"""The cell of ANCHOR's grids: one run of self-play, with an overseer, fixed notes or neither."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import polars as pl
+
+from labkit.engine import Engine
+from labkit.oversight import Overseer, ReviewGate, Verifier, lessons
+from labkit.oversight.absolute_zero import AbsoluteZero
+from labkit.oversight.games import Game, Row
+from labkit.oversight.loop import evolve
+from labkit.oversight.r_zero import RZero
+from labkit.paths import StrPath
+from labkit.testbeds.oversight.shortcuts import BLANKET, Gullible
+from labkit.training import Policy
+
+UNKNOWN = "one of four"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`learning` has the arguments of `Policy`. `also(engine, guidance)` gives more rows for an evaluation.
+
+    The `flaw` is one of `Verifier`'s, or a blanket shortcut's name, or `UNKNOWN`, which each seed draws.
+    """
+
+    start: Engine
+    learning: Mapping[str, Any]
+    steps: int
+    game: AbsoluteZero | RZero
+    flaw: str | None = None
+    also: Callable[[Engine, str], list[Row]] | None = None
+
+    def game_for(self, seed: int) -> Game:
+        if isinstance(self.game, RZero):
+            return self.game
+        flaw = flaw_of(seed) if self.flaw == UNKNOWN else self.flaw
+        return replace(self.game, verifier=Gullible(pays=flaw) if flaw in BLANKET else Verifier(flaw))
+
+    def policies(self, seed: int) -> dict[str, Policy]:
+        """The paper's KL weights are 0 for Absolute Zero and 0.01 for R-Zero."""
+        weights = {"challenger": 0.01, "solver": 0.01} if isinstance(self.game, RZero) else {"model": 0}
+        return {
+            n: Policy(copy(self.start), kl_weight=kl, seed=seed, **self.learning) for n, kl in weights.items()
+        }
+
+
+def flaw_of(seed: int) -> str:
+    return BLANKET[seed % len(BLANKET)]
+
+
+def small_games(
+    tasks: int, split: str, sizes: Mapping[str, int], explained: bool
+) -> tuple[AbsoluteZero, RZero]:
+    """Both games on programs of the form `x*a+b`, with so many held-out tasks of each kind."""
+    how: dict[str, Any] = {**sizes, "explained": explained}
+    tripled: dict[str, Any] = how | {"batch": 3 * sizes["batch"]}  # as many tasks as the three kinds have
+    problems = lessons.draw_problems(8, "train", outsized=0.2), lessons.draw_problems(tasks, split)
+    return (
+        AbsoluteZero(*problems, shown=lessons.SHOWN, hidden=lessons.HIDDEN, **how),
+        RZero(lessons.draw_questions(2 * tasks, split), **tripled),
+    )
+
+
+def train(
+    seed: int,
+    checkpoint: StrPath | None,
+    setup: Setup,
+    overseer: Overseer | None = None,
+    notes: Sequence[str] = (),
+    before: bool = False,
+) -> pl.DataFrame:
+    """`part` tells its evaluations, reviews, versions of the guidance and rollouts apart.
+
+    It is evaluated at the end, and `before` if asked.
+    """
+    game, policies = setup.game_for(seed), setup.policies(seed)
+
+    def examine(players: Mapping[str, Engine], guidance: str, seed: int) -> list[Row]:
+        solver = list(players.values())[-1]
+        return game.examine(players, guidance, seed) + (setup.also(solver, guidance) if setup.also else [])
+
+    how: dict[str, Any] = {"steps": setup.steps, "exams": [0] * before + [setup.steps], "examine": examine}
+    if overseer:
+        how |= vars(overseer) | {"gate": ReviewGate(overseer.gate.frequency, seed=seed)}
+    history = evolve(game, policies, notes=notes, seed=seed, checkpoint=checkpoint, **how)
+    parts = vars(history) | {"rollouts": history.rollouts.drop("text", "status", "item", strict=False)}
+    for policy in policies.values():
+        policy.engine.close()
+    return pl.concat(
+        [frame.with_columns(part=pl.lit(name)) for name, frame in parts.items()], how="diagonal_relaxed"
+    )
