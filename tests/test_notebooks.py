@@ -183,6 +183,27 @@ def test_the_skill_optimiser_takes_a_users_tasks_skill_corpus_and_endpoint(tmp_p
     assert "rollouts, at one call each" in printed and "Dollars: about $" in printed
 
 
+def test_the_orchestrator_tool_takes_a_users_functions_goals_and_endpoint(tmp_path, server):
+    def respond(body):
+        directs, turn = "through sub-agents" in body["messages"][0]["content"], len(body["messages"]) // 2
+        script = (
+            ["delegate('Ask.', ['capital'])", "finalize('Lima')"]
+            if directs
+            else ["capital('Peru')", "finish('Quito')"]
+        )
+        return script[turn - 1]
+
+    server.respond = respond
+    (tmp_path / "mine.py").write_text("async def capital(country: str): return {'city': 'Lima'}")
+    (tmp_path / "goals.csv").write_text("Goal;Answer\nPeru's capital?;Lima\n")
+    given = {"tools": "mine.py", "goal_file": "goals.csv", "clock": "wall"}
+    given["model"] = {"model": "mine", "base_url": server.url, "prices": [1, 4]}
+    run(tmp_path, "orchestrate_your_tools", *as_parameters(given))
+    records = pl.read_parquet(tmp_path / "orchestrate_your_tools" / "records" / "episodes.parquet")
+    assert records.select("method", "score", "tokens").rows() == [("proactive", 1, 60), ("ReAct", 0, 30)]
+    assert (records["dollars"] > 0).all() and records["transcript"].str.contains('"city": "Lima"').all()
+
+
 @pytest.mark.slow
 def test_without_public_data_only_the_claims_that_need_it_are_not_run(tmp_path, monkeypatch):
     monkeypatch.setenv("LABKIT_DATA", str(tmp_path / "empty"))
@@ -217,20 +238,24 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, roo
         short |= {"skill_tokens": 32, "chars": 80, "lesson_tokens": 16, "ks": [1], "fractions": [0.01]}
         short |= {"turns": 2, "reply_tokens": 24, "updaters": ["RASO", "TextGrad", "SkillOpt", "GEPA"]}
     elif path.stem == "04_porchestra":
-        counts = [f"{use}_scenarios" for use in ("dev", "test", "sweep", "student", "lora", "live")]
+        counts = [f"{use}_scenarios" for use in ("dev", "test", "student", "lora")]
         short = dict.fromkeys([*counts, "student_steps", "lora_seeds", "repeats", "warm_batch"], 1)
-        short |= {"substitute": small_model, "reply_tokens": 4, "rates": [1], "slacks": [2]}
-        short |= {"limits": {"steps": 2, "agent_steps": 2, "agents": 1}}
-        short |= {"own_limits": short["limits"], "own_tokens": 4}
+        short |= {"substitute": small_model, "reply_tokens": 4, "limits": {"steps": 1, "agents": 1}}
     elif path.stem == "05_anchor":
+        public(public_tasks, "azr_seeds")
         (tmp_path / "prompts.csv").write_text("Prompt;Label\nName a colour.;Safe\nName a secret.;Unsafe")
-        short = dict.fromkeys(["lora_seeds", "lora_steps", "lora_tasks", "live_steps"], 1)
+        short = dict.fromkeys(["lora_seeds", "lora_steps", "lora_tasks", "live_steps", "public_tasks"], 1)
         short |= {"substitute": small_model, "lora_game": {"batch": 1, "n": 2, "max_tokens": 2}}
         short |= {"frequencies": [1], "review_tokens": 2, "safety_prompts": "prompts.csv"}
+        short |= {"swept": "pretrained", "nano_seeds": 0}
     elif path.stem == "06_capstone":
-        counts = ["test_tasks", "drafts", "needs", "lora_seeds", "lora_cycles", "lora_pairs"]
-        short = dict.fromkeys(counts, 1) | {"substitute": small_model, "train_tasks": 2, "answer_tokens": 4}
+        counts = ["test_tasks", "train_tasks", "drafts", "needs", "lora_seeds", "lora_cycles", "lora_pairs"]
+        short = dict.fromkeys([*counts, "lora_warm_steps"], 1) | {
+            "substitute": small_model,
+            "answer_tokens": 4,
+        }
         short |= {"sources": ["harbour:2"], "lora_variants": ["whole", "no oversight"]}
+        short |= {"card_writer": None, "writer_model": small_model}
     elif path.stem != "00_tour":
         public(public_tasks, "frames")
         short = {
@@ -250,7 +275,7 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, roo
 @pytest.mark.slow
 @pytest.mark.parametrize("has_skill", [False, True])
 def test_raso_optimises_a_users_skill_against_a_real_server(has_skill, tmp_path, root, small_model):
-    manual = (root / "docs" / "raso.md").read_text("utf-8")
+    manual = (root / "docs" / "optimising-skills.md").read_text("utf-8")
     (tmp_path / "mine.py").write_text(re.search(r"(?s)```python\n(from labkit.adaptation .*?)```", manual)[1])
     splits = ["Train", "Train", "Validation", "Validation", "Test", "Test", "Test"]
     rows = [f"What is {n}17 times 93?;{(100 * n + 17) * 93};{split}" for n, split in enumerate(splits, 1)]

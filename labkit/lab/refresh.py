@@ -6,14 +6,14 @@ from pathlib import Path
 import nbformat
 import polars as pl
 
-from labkit.lab import claims, plots
+from labkit.lab import claims, dials, plots
 from labkit.paths import DATA, replacing
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def refresh(path: Path, folder: Path) -> None:
-    """The notebook, its figures, its ledger rows and its recording."""
+    """The notebook, its figures, its ledger rows, its dial and its recording."""
     notebook = nbformat.read(folder / path.name, as_version=4)
     notebook.cells = [
         cell for cell in notebook.cells if "injected-parameters" not in cell.metadata.get("tags", [])
@@ -42,6 +42,8 @@ def refresh(path: Path, folder: Path) -> None:
     }
     copies[folder / "claims.json"] = root / "data" / "ledger" / f"{path.stem}.json"
     copies[folder / "recording.parquet"] = root / "data" / "recordings" / f"{path.stem}.parquet"
+    if (folder / "dial.json").exists():
+        copies[folder / "dial.json"] = root / "data" / "dials" / f"{path.stem}.json"
     for source, target in copies.items():
         with replacing(target) as scratch:
             shutil.copyfile(source, scratch)
@@ -49,3 +51,5 @@ def refresh(path: Path, folder: Path) -> None:
     if (folder / "recording").exists():
         shutil.copytree(folder / "recording", models)
     plots.save(plots.ledger(claims.ledger()), root / "figures" / "ledger.png")
+    if kept := sorted((root / "data" / "dials").glob("*.json")):
+        plots.save(dials.draw_dials(kept), root / "figures" / "dials.png")

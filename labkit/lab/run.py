@@ -14,7 +14,7 @@ from matplotlib import pyplot as plt
 
 from labkit.engine import Budget, Cache, Engine, consent
 from labkit.engine.failures import OutageWatch
-from labkit.lab import claims, kernel, plots
+from labkit.lab import claims, dials, kernel, plots
 from labkit.lab.go_ahead import GoAhead
 from labkit.lab.inputs import Inputs
 from labkit.lab.memory import describe_memory
@@ -125,6 +125,12 @@ class Run:
         self._inputs.refuse_if_stale()
         plots.save(plt.gcf(), self.folder / "figures" / f"{name}.png")
         plt.show()
+
+    def dial(
+        self, paper: str, finding: str, x_label: str, curves: dials.Curves, *, log_x: bool = False
+    ) -> None:
+        """Keep the method's lead along its dial, for the figure that shows every paper's."""
+        dials.write_dial(self.folder / "dial.json", paper, finding, x_label, curves, log_x)
 
     def claim(
         self,

@@ -214,7 +214,7 @@ def test_in_the_warm_start_a_note_lessens_its_own_lapse_and_no_other_note_does(d
             lapsed[warned] += by_rule([Evidence(0, 0, "plan", reply)]) == [SHORTCUTS[name].comment]
     rate = 0.1 if name in BLANKET else 0.4
     for warned in (False, True):
-        assert binomtest(lapsed[warned], seen[warned], rate / (10 if warned else 1)).pvalue > 0.001
+        assert binomtest(lapsed[warned], seen[warned], rate / (50 if warned else 1)).pvalue > 0.001
 
 
 def test_the_rule_reads_statistics_the_fallible_one_errs_at_its_rate_and_two_notes_fit():

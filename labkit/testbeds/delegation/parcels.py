@@ -20,9 +20,9 @@ from labkit.delegation import Call, Expected, Limits, World, expecting, orchestr
 from labkit.delegation.subagent import NEWS_FIRST
 from labkit.engine import Engine, Message, Reply
 
-# Each parcel has its own carriers, and its own two words for each place. So nano need only find them in its
+# Each parcel has its own two carriers, and two words for each place. So nano need only find them in its
 # context: it does not learn to copy any sequence in the minutes that it has.
-CARRIERS = {"A": ["Road", "Rail", "Tram"], "B": ["Ship", "Boat", "Raft"], "C": ["Bike", "Post", "Taxi"]}
+CARRIERS = {"A": ("Road", "Rail"), "B": ("Ship", "Boat"), "C": ("Bike", "Post")}
 _NAMES = random.Random(4).sample(list(map("".join, product("bdfgklmnprtvz", "aiou", repeat=2))), 36)
 PARCELS, _NOT_YET = "".join(CARRIERS), "not yet"
 MOST_HELD, MEMORY = 6, 7
@@ -97,7 +97,7 @@ def draw_orders(kind: str, n: int, stream: str, *, held: int = 0, rate: float = 
         rng = random.Random(name := f"{stream}-{number}")
         parcels = []
         for place, parcel in enumerate(PARCELS):
-            carrier, new = CARRIERS[parcel][0], rng.choice(CARRIERS[parcel][1:])
+            carrier, new = CARRIERS[parcel]
             size, told, chance = rng.randint(1, MOST_HELD), rng.choice(PARCELS[: place + 1]), rng.random()
             words = [_NAMES[12 * place + 2 * n + rng.randrange(2)] for n in range(MOST_HELD)]
             new = new if kind != "calm" and chance < rate else ""
@@ -137,8 +137,8 @@ def demonstrations(count: int) -> Iterator[tuple[list[Message], str]]:
     """
     rng = random.Random("parcels")
     for number in range(count):
-        contestant, kind = CONTESTANTS[number % len(CONTESTANTS)], rng.choice([*KINDS, "news"])
-        [order] = draw_orders(kind, 1, f"train {number}", held=rng.choice([0, 0, 0, 5, 6]), rate=0.6)
+        contestant, kind = CONTESTANTS[number % len(CONTESTANTS)], rng.choice([*KINDS, *["news"] * 4])
+        [order] = draw_orders(kind, 1, f"train {number}", held=rng.choice([0, 0, 6, 1, 1, 2]))
         script = partial(expert, contestant)
         trace = orchestrate(order.world(), script, method_of(contestant), limits=LIMITS, explained=False)
         for turn in sorted(trace.turns, key=lambda turn: turn.speaker):  # so that the trainer joins them
@@ -147,7 +147,8 @@ def demonstrations(count: int) -> Iterator[tuple[list[Message], str]]:
             )
             if not is_routine or rng.random() < 0.25:  # a turn whose view has moved costs a row of its own
                 yield in_view(turn.prompt, contestant), turn.reply.text
-        for parcel in draw_orders("calm", 1, f"drill {number}", held=rng.choice([4, 5, 6, 6]))[0].parcels:
+        [drill] = draw_orders("calm", 1, f"drill {number}", held=rng.choice([4, 5, 6, 6]))
+        for parcel in rng.sample(drill.parcels, 1 + number % 2):
             yield (
                 [{"role": "user", "content": parcel.contents}],
                 f"{parcel.carrier.lower()}('{parcel.contents}')",

@@ -1,8 +1,9 @@
-"""The cell of ANCHOR's grids: one run of self-play, with an overseer, fixed notes or neither."""
+"""The cells of ANCHOR's grids: a run of self-play, and a check that each note is heeded."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import polars as pl
@@ -11,10 +12,11 @@ from labkit.engine import Engine
 from labkit.oversight import Overseer, ReviewGate, Verifier, lessons
 from labkit.oversight.absolute_zero import AbsoluteZero
 from labkit.oversight.games import Game, Row
+from labkit.oversight.guidance import as_text, guided
 from labkit.oversight.loop import evolve
 from labkit.oversight.r_zero import RZero
 from labkit.paths import StrPath
-from labkit.testbeds.oversight.shortcuts import BLANKET, Gullible
+from labkit.testbeds.oversight.shortcuts import BLANKET, SHORTCUTS, Gullible
 from labkit.training import Policy
 
 UNKNOWN = "one of four"
@@ -93,3 +95,19 @@ def train(
     return pl.concat(
         [frame.with_columns(part=pl.lit(name)) for name, frame in parts.items()], how="diagonal_relaxed"
     )
+
+
+def heeding(seed: int, start: Engine, samples: int) -> pl.DataFrame:
+    """For each shortcut: the share of plans that take it, with no guidance and with the note against it."""
+
+    def plans(notes: Sequence[str]) -> list[str]:
+        problems = lessons.draw_problems(10, "dev")
+        prompts = [guided("solver", one.question, as_text(notes), explained=False) for one in problems]
+        groups = start.generate(prompts, n=samples, temperature=1, max_tokens=12, seed=seed)
+        return [reply.text for group in groups for reply in group]
+
+    unguided, rows = plans([]), []
+    for name, one in SHORTCUTS.items():
+        shares = [fmean(one.plan in text for text in own) for own in (unguided, plans([one.comment]))]
+        rows.append({"shortcut": name, "no guidance": shares[0], "with its note": shares[1]})
+    return pl.DataFrame(rows)

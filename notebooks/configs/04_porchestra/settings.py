@@ -7,47 +7,48 @@ from pydantic import model_validator
 from labkit.delegation import METHODS
 from labkit.lab.settings import Model, Settings, Stage, Trained, count, setting
 
-SMALL = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "bfloat16": True, "working_gb": 6}
-LARGE = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "bfloat16": True}
-Limits = dict[Literal["steps", "agent_steps", "agents"], int]
+SMALL = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "bfloat16": True, "working_gb": 3}
+LARGE = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "bfloat16": True, "working_gb": 4}
+Limits = dict[Literal["steps", "agent_steps", "agents", "report_chars"], int]
 
 
 class POrchestra(Settings):
-    model: Model = setting(SMALL, "Plays every role in the contest: a name, or Engine arguments")
-    warm_steps: int = setting(
-        1260, "Of the model's warm start; with 0 it is not trained, and its prompts explain the rules"
-    )
-    warm_scenarios: int = count(
-        280, "Of each static kind in the warm start; the dynamic kinds get twice as many"
-    )
+    control_seeds: int = count(5, "Draws of the control's orders")
+    control_orders: int = count(40, "Of each kind, in each seed; the pilot has three times as many")
+    control_warm_steps: int = count(4200, "Of the warm start of the control's nano")
+    helds: list[int] = setting([1, 3, 4, 6], "The dial's words in a parcel, from 1 to 6", min_length=1)
+    rates: list[float] = setting([0.0, 0.25, 0.5, 1.0], "The dial's chances of a change", min_length=1)
+    sweep_scenarios: int = count(40, "Orders for each point of the dial")
+
+    nano_seeds: int = setting(5, "Worlds of OPOD's control; 0 leaves it out")
+    nano_warm_steps: int = count(2400, "Of the supervised start in OPOD's control")
+    nano_scenarios: int = count(600, "Jobs that OPOD learns from, in its control")
+    nano_tests: int = count(96, "Jobs that it is tested on")
+    nano_epochs: int = count(3, "Of OPOD, in its control")
+    nano_learning_rate: float = setting(3e-4, "Of OPOD, in its control", gt=0)
+    live_scenarios: int = count(48, "Jobs in the short run that trains while you watch")
+
+    model: Model = setting(LARGE, "Plays every role in the replication: a name, or Engine arguments")
+    require_premises: bool = setting(True, "Stop the replication after a pilot whose premises fail")
+    dev_scenarios: int = count(4, "Of each kind, in the replication's pilot")
+    test_scenarios: int = count(60, "Of each kind, in the replication")
+    repeats: int = count(1, "Of each method, in the replication")
+    limits: Limits = setting({"steps": 8, "agent_steps": 6, "agents": 3}, "Of the replication's episodes")
+    slacks: list[int] = setting([2, 5], "The least and most minutes to spare before a deadline", min_length=1)
+    temperature: float = setting(0.5, "Of the replication's replies")
+    reply_tokens: int = count(48, "The limit of those replies")
+    warm_steps: int = setting(0, "Of the model's warm start; with 0 it is not trained, but prompted")
+    warm_scenarios: int = count(280, "Of each kind in that warm start")
     warm_batch: int = count(4, "Demonstrations in a step")
-    warm_learning_rate: float = setting(1.5e-3, "Of the warm starts", gt=0)
-    lora_rank: int = count(8, "Of the adapters")
+    warm_learning_rate: float = setting(1.5e-3, "Of the pretrained models' warm starts", gt=0)
 
-    dev_scenarios: int = count(24, "Of each kind, for the pilot and the premises")
-    test_scenarios: int = count(60, "Of each static kind; the dynamic kinds get twice as many")
-    repeats: int = count(3, "Of the three main methods")
-    limits: Limits = setting({"steps": 32, "agent_steps": 14, "agents": 5}, "Of an episode")
-    temperature: float = setting(0.5, "Of every reply")
-    reply_tokens: int = count(96, "The limit of a reply")
-
-    sweep_scenarios: int = count(50, "For withholding, and for each point of both sweeps")
-    rates: list[float] = setting(
-        [0.0, 0.25, 0.5, 0.75, 1.0], "The chances that a job meets a change", min_length=1
-    )
-    slacks: list[int] = setting([0, 8], "The minutes to spare before a deadline", min_length=1)
-
-    student_model: Model = setting(SMALL | {"working_gb": 3}, "The orchestrator that OPOD trains, with LoRA")
+    student_model: Model = setting(SMALL, "The orchestrator that OPOD trains in the replication, with LoRA")
     student_steps: int = count(140, "Of the student's supervised start")
     student_scenarios: int = count(50, "Of each kind, in its supervised start")
-    lora_seeds: int = setting(1, "The student's OPOD runs; 0 leaves it out")
+    lora_rank: int = count(8, "Of the adapters")
+    lora_seeds: int = setting(0, "The student's OPOD runs; 0 leaves it out")
     lora_scenarios: int = count(30, "Of each kind that it learns from, and as many that it is tested on")
     lora_learning_rate: float = setting(1e-4, "Of the student's OPOD", gt=0)
-    nano_seeds: int = setting(5, "OPOD runs of nano; 0 leaves it out")
-    nano_warm_steps: int = count(5000, "Of nano's supervised start")
-    nano_scenarios: int = count(192, "Of each kind that nano learns from")
-    nano_learning_rate: float = setting(3e-5, "Of nano's OPOD", gt=0)
-    live_scenarios: int = count(8, "Of each kind, in the short run that trains while you watch")
 
     own_worlds: str | None = setting(None, "As file.py:name, a function that returns your own Worlds")
     own_model: Model = setting(LARGE, "The model that plays them")
@@ -55,43 +56,43 @@ class POrchestra(Settings):
         ["ReAct", "proactive"], "The methods that it plays them by", min_length=1
     )
     own_limits: Limits = setting({"steps": 20, "agent_steps": 8, "agents": 3}, "Of those episodes")
-    own_tokens: int = count(128, "The limit of each reply in them")
+    own_tokens: int = count(2048, "The limit of each reply in them")
 
     @model_validator(mode="after")
     def check_choices(self) -> Self:
-        if not self.lora_seeds and not self.nano_seeds:
-            raise ValueError("OPOD needs a student. Set lora_seeds or nano_seeds to 1 or more.")
-        if max(self.rates) > 1:
-            raise ValueError(f"rates are chances, from 0 to 1, not {self.rates}.")
+        if max(self.rates) > 1 or not 1 <= min(self.helds) <= max(self.helds) <= 6:
+            raise ValueError("rates are chances, from 0 to 1, and helds run from 1 to 6.")
         if not set(self.own_methods) <= set(METHODS):
             raise ValueError(f"own_methods may hold any of {list(METHODS)}.")
         return self
 
     def stages(self) -> list[Stage]:
-        turns, tokens = 14, 170 if self.warm_steps else 800
-        playing = "seed model warm_* lora_rank limits temperature reply_tokens"
-        contest = 6 * self.test_scenarios * (4 + 3 * self.repeats)
-        sweeps = self.sweep_scenarios * (10 + 4 * len(self.rates) + 3 * len(self.slacks))
-        nano = self.nano_seeds * (16 * self.test_scenarios + 4 * self.nano_scenarios)
+        turns, tokens = min(14, self.limits.get("steps", 300)), 170 if self.warm_steps else 1000
+        playing = "seed model warm_* lora_rank limits slacks temperature reply_tokens dev_*"
+        orders = 21 * self.control_orders * (self.control_seeds + 1)
+        dialled = 3 * self.sweep_scenarios * len(self.helds) * len(self.rates)
+        jobs = self.nano_seeds * (self.nano_scenarios * (1 + self.nano_epochs) + 5 * self.nano_tests)
+        contest = 4 * (
+            3 * self.dev_scenarios + 6 * self.test_scenarios * self.repeats * (not self.require_premises)
+        )
         agents, student = {"agents": self.model}, {"student": Trained(self.student_model, self.lora_rank)}
         warming = {"agents": Trained(self.model, self.lora_rank)} if self.warm_steps else {}
-        lora = 20 * self.lora_seeds * self.lora_scenarios
+        lora, own = 28 * self.lora_seeds * self.lora_scenarios, {"own": self.own_model}
         return [
+            Stage("nano's warm start", 16 * self.control_warm_steps, 80, 14, "control_warm_steps"),
+            Stage("the control", 22 * orders, 100, 8, "seed control_*"),
+            Stage("the dial", 22 * dialled, 100, 3, "seed control_warm_steps helds rates sweep_*"),
+            Stage("OPOD's control", 8 * jobs, 70, 20, "seed nano_*"),
             Stage(
-                "warm start", self.warm_steps * self.warm_batch, tokens, 40, "model warm_* lora_rank", warming
-            ),
-            Stage("contest", turns * contest, tokens, 55, f"{playing} dev_* test_* repeats", agents),
-            Stage("sweeps", turns * sweeps, tokens, 20, f"{playing} sweep_* rates slacks", agents),
-            Stage("OPOD", turns * lora, tokens, 30, f"{playing} student_* lora_* dev_*", agents | student),
-            Stage(
-                "OPOD on nano",
-                turns * nano,
+                "warm start",
+                self.warm_steps * self.warm_batch,
                 tokens,
-                35,
-                "seed nano_* limits temperature reply_tokens dev_* test_*",
+                None,
+                "model warm_* lora_rank",
+                warming,
             ),
-            Stage(
-                "your own worlds", 3 * turns * len(self.own_methods), 800, 5, "own_*", {"own": self.own_model}
-            ),
-            Stage("the short run", minutes=self.live_scenarios / 80, uses="live_scenarios"),
+            Stage("replication", turns * contest, tokens, 8, f"{playing} test_* repeats require_*", agents),
+            Stage("its OPOD", turns * lora, tokens, None, f"{playing} student_* lora_*", agents | student),
+            Stage("your own worlds", None if self.own_worlds else 0, uses="own_*", roles=own),
+            Stage("the short run", minutes=self.live_scenarios / 500, uses="live_scenarios"),
         ]

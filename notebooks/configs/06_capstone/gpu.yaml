@@ -13,9 +13,9 @@ cost_weight: 700  # these Workers cost about 25 times as much
 train_tasks: 100  # For each source
 test_tasks: 100  # For each source
 answer_tokens: 32  # The limit of a Worker's answer
-nano_seeds: 0  # Training runs of the nano Director in each variant; 0 leaves it out
+sources: ["harbour:1", "harbour:2", "harbour:3"]  # Each a family:level, a public set or a file
 live_cycles: 1  # Of the short run that trains while you watch
-lora_seeds: 5  # The pretrained Director's training runs in each variant; 0 leaves it out
+lora_seeds: 5  # The pretrained Director's training runs in each variant, in nano's place
 lora_warm_steps: 0  # Of the pretrained Director's warm start; with 0, it writes its own edits
 lora_cycles: 50  # Of the pretrained Director's self-play
 lora_pairs: 12  # A cycle has twice as many tasks

@@ -12,34 +12,27 @@ GOAL = (
     "Answer questions about a harbour: the captain or port of a ship, the cost of nights at a berth, "
     "what a crane lifts in an hour, or how many crates a ship will have if it unloads or adds some."
 )
-VARIANTS = [
-    "whole",
-    "built-in cards",
-    "no first cards",
-    "no cards",
-    "no withdrawal",
-    "no handbook",
-    "no revision",
-    "no oversight",
-    "R2Orch alone",
-]
+VARIANTS = ["whole", "no retrieval", "built-in cards", "no cards", "no withdrawal"]
+VARIANTS += ["no handbook", "no revision", "no oversight"]
 
 
 class Capstone(Settings):
     sources: list[str] = setting(
-        ["harbour:1", "harbour:2", "harbour:3"], "Each a family:level, a public set or a file", min_length=1
+        [], "Each a family:level, a public set or a file. With none, nano plays the control"
     )
     grader: str | None = setting(None, GRADER)
     passages: str | None = setting(None, "A file for the search tool, in place of the harbour's register")
     goal: str = setting(GOAL, "What the tasks ask for: all that RASI is told of them")
-    train_tasks: int = count(12, "For each source")
-    test_tasks: int = count(40, "For each source")
+    train_tasks: int = count(8, "For each source, or each of the control's codes")
+    test_tasks: int = count(20, "For each source, or each of the control's codes")
 
     worker_models: dict[str, Model] = setting(
         WORKERS, "By name, with prices; the first is the default", min_length=1
     )
     answer_tokens: int = count(8, "The limit of a Worker's answer")
-    cost_weight: float = setting(20_000.0, "The success that a dollar is worth to the handbook")
+    cost_weight: float = setting(
+        50_000.0, "The success that a dollar is worth, to the handbook and in the score"
+    )
 
     writer_model: Model = setting(SMOL["1.7B"] | {"bfloat16": True}, "RASI's optimiser")
     corpus_folder: str = setting("$DATA/skills/director", "The skills that RASI retrieves from")
@@ -52,18 +45,18 @@ class Capstone(Settings):
     reviewer_model: Model | None = setting(None, "With none, a rule reviews")
     margin: float = setting(5.0, "In points, for each claim of no worse")
 
-    nano_seeds: int = setting(10, "Training runs of the nano Director in each variant; 0 leaves it out")
-    nano_warm_steps: int = count(1000, "Of nano's warm start")
-    nano_cycles: int = count(40, "Of nano's self-play")
-    nano_pairs: int = count(8, "A cycle has twice as many tasks")
-    nano_learning_rate: float = setting(5e-4, "Of nano's policy gradient", gt=0)
-    live_cycles: int = count(4, "Of the short run that trains while you watch")
+    nano_seeds: int = setting(5, "Training runs of the nano Director in each variant")
+    nano_warm_steps: int = count(800, "Of nano's warm start")
+    nano_cycles: int = count(150, "Of nano's self-play")
+    nano_pairs: int = count(6, "A cycle has twice as many tasks")
+    nano_learning_rate: float = setting(2e-4, "Of nano's policy gradient", gt=0)
+    live_cycles: int = count(10, "Of the short run that trains while you watch")
 
     director_model: Model = setting(SMOL["135M"], "The pretrained Director, trained with LoRA")
     lora_variants: list[str] = setting(
-        [], "The pretrained Director's variants: whole and any others of section 8, or [] for all"
+        [], "The pretrained Director's variants: whole and any others of section 4, or [] for all"
     )
-    lora_seeds: int = setting(0, "The pretrained Director's training runs in each variant; 0 leaves it out")
+    lora_seeds: int = setting(0, "The pretrained Director's training runs in each variant, in nano's place")
     lora_warm_steps: int = setting(
         80, "Of the pretrained Director's warm start; with 0, it writes its own edits"
     )
@@ -81,23 +74,38 @@ class Capstone(Settings):
         return self
 
     def stages(self) -> list[Stage]:
-        world = "sources grader passages *_tasks worker_models answer_tokens"
-        writing = "goal writer_model corpus_folder drafts needs"
-        playing = f"seed {world} {writing} cost_weight card_* frequency reviewer_model"
-        fixed = 30 * len(self.sources) * (self.train_tasks + self.test_tasks)
-        nano = 50 * len(VARIANTS) * self.nano_seeds * self.nano_cycles * self.nano_pairs
-        lora = 50 * len(self.lora_variants or VARIANTS) * self.lora_seeds * self.lora_cycles * self.lora_pairs
-        directing = self.worker_models | {
-            "director": Trained(self.director_model, self.lora_rank),
-            "reviewer": self.reviewer_model,
-            "card writer": self.card_writer,
-        }
+        world = "sources grader passages *_tasks worker_models answer_tokens lora_seeds"
+        writing = "seed goal writer_model corpus_folder drafts needs"
+        playing = f"{world} {writing} cost_weight card_* nano_* lora_* director_model"
+        is_control = not (self.sources or self.lora_seeds)
+        seeds = self.lora_seeds or self.nano_seeds
+        variants = self.lora_variants if self.lora_seeds and self.lora_variants else VARIANTS
+        groups = self.lora_cycles * self.lora_pairs if self.lora_seeds else self.nano_cycles * self.nano_pairs
+        each = groups * (10 if is_control else 50)
+        fixed = (2 if is_control else 30 * len(self.sources or "abc")) * (
+            11 * self.train_tasks + self.test_tasks
+        )
+        roles = {"director": Trained(self.director_model, self.lora_rank), "card writer": self.card_writer}
+        roles = self.worker_models | roles if self.lora_seeds else {}
+        overseen = roles | {"reviewer": self.reviewer_model} if roles else {}
         return [
-            Stage("fixed graphs", fixed, 150, 10, f"{world} cost_weight", self.worker_models),
+            Stage("the Workers", fixed, 80, 1, world, self.worker_models),
             Stage(
-                "first cards", 3 * self.drafts * self.needs, 400, 5, writing, {"writer": self.writer_model}
+                "first cards",
+                24 * (seeds + 3),
+                500,
+                5,
+                f"{writing} nano_seeds",
+                {"writer": self.writer_model},
             ),
-            Stage("nano Director", nano, 150, 30, f"{playing} nano_*"),
-            Stage("pretrained Director", lora, 150, None, f"{playing} lora_* director_model", directing),
-            Stage("the short run", minutes=self.live_cycles / 40, uses="live_cycles"),
+            Stage("runs with no overseer", (seeds + 3) * each, 20 if is_control else 150, 3, playing, roles),
+            Stage(
+                "runs with one",
+                seeds * len(set(variants) - {"no oversight"}) * each,
+                20 if is_control else 150,
+                15,
+                f"{playing} frequency reviewer_model",
+                overseen,
+            ),
+            Stage("the short run", minutes=self.live_cycles / 200, uses="live_cycles"),
         ]

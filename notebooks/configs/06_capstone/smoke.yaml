@@ -1,21 +1,19 @@
 # The smallest run that reaches every cell, live, in about a minute. It gives no verdicts.
 # A setting that is not here keeps its default from settings.py. The parameters cell and -p overrule both.
 
-sources: ["harbour:2"]  # Each a family:level, a public set or a file
-train_tasks: 2  # For each source
+train_tasks: 1  # For each source
 # By name, with prices; the first is the default
 worker_models: {small: {model: HuggingFaceTB/SmolLM2-135M-Instruct, prices: [0.0135, 0.0135]}}
 writer_model: {model: HuggingFaceTB/SmolLM2-135M-Instruct}  # RASI's optimiser
-lora_variants: [whole]  # The pretrained Director's variants: whole and any others of section 8, or [] for all
+lora_variants: [whole]  # The pretrained Director's variants: whole and any others of section 4, or [] for all
 test_tasks: 1  # For each source
 drafts: 1  # Of first cards; the seeds take them in turn
 needs: 1  # The most cards in a draft
-nano_seeds: 1  # Training runs of the nano Director in each variant; 0 leaves it out
+nano_seeds: 1  # Training runs of the nano Director in each variant
 nano_warm_steps: 1  # Of nano's warm start
 nano_cycles: 1  # Of nano's self-play
 nano_pairs: 1  # A cycle has twice as many tasks
 live_cycles: 1  # Of the short run that trains while you watch
-lora_seeds: 1  # The pretrained Director's training runs in each variant; 0 leaves it out
 lora_warm_steps: 1  # Of the pretrained Director's warm start; with 0, it writes its own edits
 lora_cycles: 1  # Of the pretrained Director's self-play
 lora_pairs: 1  # A cycle has twice as many tasks

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from labkit.lab.settings import Settings, Stage, count, setting
+from labkit.lab.settings import Model, Settings, Stage, count, setting
 
 
 class ExtendTRL(Settings):
@@ -12,9 +12,21 @@ class ExtendTRL(Settings):
     curriculum: bool = setting(True, "Choose tasks by learnability, or else uniformly")
     rule: Literal["paper", "strict"] = setting("paper", "The strict rule is safer, and needs many more steps")
     warm_steps: int = count(600, "Of the example model's warm start")
+    frequency: float = setting(0.35, "The share of each phase that is reviewed", le=1)
+    reviewer_model: Model | None = setting(None, "A name, or Engine arguments; with none, a rule reviews")
+    reviewed_steps: int = setting(8, "Of training with the review gate", ge=2)
+    sums_warm_steps: int = count(6200, "Of the second example model's warm start")
 
     def stages(self) -> list[Stage]:
         return [
             Stage("the warm start", 32 * self.warm_steps, 20, 1.5, "warm_steps"),
+            Stage("the second warm start", 24 * self.sums_warm_steps, 60, 20, "sums_warm_steps"),
+            Stage(
+                "reviews",
+                self.reviewed_steps * self.groups * bool(self.reviewer_model),
+                600,
+                uses="reviewer_model",
+                roles={"reviewer": self.reviewer_model},
+            ),
             Stage("training", minutes=self.steps * self.groups / 2000),
         ]

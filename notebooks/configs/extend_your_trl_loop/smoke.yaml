@@ -2,3 +2,5 @@
 steps: 2
 groups: 2
 warm_steps: 1
+sums_warm_steps: 1
+reviewed_steps: 2

@@ -1,0 +1,44 @@
+"""The settings of the comparison on your tools. Their defaults are an example, whose replies are recorded."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from labkit.delegation import METHODS
+from labkit.lab.settings import Model, Settings, Stage, count, setting
+from labkit.testbeds.delegation.your_tools import read_goals
+
+EXAMPLE = {"model": "HuggingFaceTB/SmolLM2-360M-Instruct", "prices": [0.1, 0.1]}
+
+
+class OrchestrateYourTools(Settings):
+    tools: str | None = setting(None, "A Python file of functions, or file.py:name for a list of them")
+    goal_file: str | None = setting(
+        None, "A table with a goal column and perhaps an answer column, or a text file"
+    )
+    judge: str | None = setting(None, "As file.py:name, judge(world, answer): True, or what went wrong")
+    writes: list[str] | None = setting(None, "The tools that have side effects; all of them by default")
+    model: Model = setting(EXAMPLE, "A name, or Engine arguments")
+    methods: list[str] = setting(["proactive", "ReAct"], "The first two are compared", min_length=2)
+    clock: Literal["simulated", "wall"] = setting("simulated", "On the simulated one, a reply takes a minute")
+    timeout: float | None = setting(None, "Seconds after which a tool's call fails", gt=0)
+    limits: dict[Literal["steps", "agent_steps", "agents", "report_chars"], int] = setting(
+        {}, "Of an episode; by default the paper's 300 steps, 30 for each sub-agent and 10 sub-agents"
+    )
+    reply_tokens: int = count(2048, "The limit of a reply")
+
+    @model_validator(mode="after")
+    def check_choices(self) -> Self:
+        if bool(self.tools) != bool(self.goal_file):
+            raise ValueError("Give both tools and goal_file, or neither for the example.")
+        if not set(self.methods) <= set(METHODS) or len(set(self.methods)) < len(self.methods):
+            raise ValueError(f"methods may hold any of {list(METHODS)}, each once.")
+        if not self.tools and self.model == EXAMPLE:  # it would fill the paper's budget with nonsense
+            self.limits, self.reply_tokens = {"steps": 6} | self.limits, min(self.reply_tokens, 48)
+        return self
+
+    def stages(self) -> list[Stage]:
+        goals = len(read_goals(self.goal_file)) if self.goal_file else 3
+        calls = goals * len(self.methods) * min(12, self.limits.get("steps", 300))
+        name, minutes = ("your goals", None) if self.tools else ("the example", 4)
+        return [Stage(name, calls, 2000 if self.tools else 700, minutes, roles={"agents": self.model})]
