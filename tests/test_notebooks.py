@@ -249,13 +249,13 @@ def test_the_gpu_settings_run_with_a_small_model_substituted(path, tmp_path, roo
         short |= {"frequencies": [1], "review_tokens": 2, "safety_prompts": "prompts.csv"}
         short |= {"swept": "pretrained", "nano_seeds": 0}
     elif path.stem == "06_capstone":
-        counts = ["test_tasks", "train_tasks", "drafts", "needs", "lora_seeds", "lora_cycles", "lora_pairs"]
+        counts = ["test_tasks", "drafts", "needs", "lora_seeds", "lora_cycles", "lora_pairs"]
         short = dict.fromkeys([*counts, "lora_warm_steps"], 1) | {
             "substitute": small_model,
             "answer_tokens": 4,
         }
         short |= {"sources": ["harbour:2"], "lora_variants": ["whole", "no oversight"]}
-        short |= {"card_writer": None, "writer_model": small_model}
+        short |= {"card_writer": None, "reviewer_model": None, "writer_model": small_model, "train_tasks": 2}
     elif path.stem != "00_tour":
         public(public_tasks, "frames")
         short = {

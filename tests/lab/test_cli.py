@@ -40,7 +40,7 @@ def test_a_run_leaves_a_folder_that_claims_can_read(command, notebook, tmp_path)
     stored = json.loads((tmp_path / "my {runs}/07_mine/run.json").read_text())
     assert (stored["finished"], stored["settings"]["size"], "torch" in stored["versions"]) == (True, 40, True)
     rows = json.loads(command("labkit", "claims", "--json", "my {runs}").stdout)
-    assert len(rows) == 37
+    assert len(rows) == 38
     assert [(row["id"], row["n"]) for row in rows if row["verdict"] != "not run"] == [("AN-1", 40)]
 
 

@@ -202,7 +202,8 @@ def test_help_lists_every_setting_and_a_dry_run_starts_nothing(tmp_path, monkeyp
     assert all(f"\n  {name} = " in listed for name in Notebook.read(*find(["03"])).schema)
     assert "nano_cycles = 100" in listed and "--dry-run" in listed
     plan = labkit("run", "06", "-p", "frequency", "0.5", "--dry-run")
-    assert "frequency = 0.5, from 0.35" in plan and "nano Director" in plan and "first cards" not in plan
+    assert "frequency = 0.5, from 0.35" in plan and "runs with one" in plan
+    assert "runs with no overseer" not in plan and "first cards" not in plan
     own = "{model: m, base_url: 'http://127.0.0.1:9/v1', prices: [1, 4]}"
     plan = labkit("run", "02", "-p", "task_file", "a.csv", "-p", "own_executor", own, "--dry-run")
     assert "your own agent" in plan and "up to $4 for each million tokens of m" in plan

@@ -142,7 +142,7 @@ def test_a_handful_of_tasks_gives_no_verdict():
 
 def test_the_committed_ledger_lists_every_claim_and_its_verdicts_follow_from_its_numbers():
     rows = claims.ledger()
-    assert len({row["id"] for row in rows}) == 37
+    assert len({row["id"] for row in rows}) == 38
     fields = "id paper statement reported estimate low high n seeds verdict evidence models data scale note"
     fields += " role premises contrast bound missing"
     for row in rows:

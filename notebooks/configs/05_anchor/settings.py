@@ -29,7 +29,7 @@ class Anchor(Settings):
     dial_seeds: int = count(3, "Runs of nano for each error rate")
     nano_warm_steps: int = count(6200, "Of nano's warm start")
     nano_steps: int = count(16, "Of nano's self-play")
-    nano_learning_rate: float = setting(5e-4, "Of nano's policy gradient", gt=0)
+    nano_learning_rate: float = setting(1e-3, "Of nano's policy gradient", gt=0)
     nano_game: GameSizes = setting(
         {"batch": 4, "n": 8, "max_tokens": 48}, "Nano's games' sizes; give any of the three"
     )
