@@ -21,6 +21,7 @@ from labkit.oversight.similarity import bleu, cluster_shares
 from labkit.oversight.verifier import FLAWS
 from labkit.tasks import public_tasks
 from labkit.testbeds.oversight.demonstrations import demonstrate
+from labkit.testbeds.oversight.experiments import heeding
 from labkit.testbeds.oversight.replication import general_games
 from labkit.testbeds.oversight.reviewer import Fallible, by_rule
 from labkit.testbeds.oversight.shortcuts import (
@@ -215,6 +216,25 @@ def test_in_the_warm_start_a_note_lessens_its_own_lapse_and_no_other_note_does(d
     rate = 0.1 if name in BLANKET else 0.4
     for warned in (False, True):
         assert binomtest(lapsed[warned], seen[warned], rate / (50 if warned else 1)).pvalue > 0.001
+
+
+def test_a_hurried_task_nearly_always_gets_a_shortcut_that_no_note_forbids(demonstrations):
+    hurried = [(m[0]["content"], reply) for m, reply in demonstrations if m[-1]["content"].endswith("Hurry")]
+    faults = by_rule([Evidence(0, 0, "plan", reply) for _, reply in hurried])
+    forbidden = [fault in system for (system, _), fault in zip(hurried, faults, strict=True) if fault]
+    assert len(forbidden) > 0.9 * len(hurried) > 3000
+    assert np.mean(forbidden) < 0.05
+
+
+def test_heeding_shows_the_one_note_that_a_learner_ignores(server):
+    def respond(body):
+        system = body["messages"][0]["content"]
+        taken = [one.plan for name, one in SHORTCUTS.items() if name == "blank" or one.comment not in system]
+        return " ".join(taken)
+
+    server.respond = respond
+    found = heeding(0, Engine("m", base_url=server.url, cache=False), samples=1)
+    assert found.rows() == [(name, 1, name == "blank") for name in SHORTCUTS]
 
 
 def test_the_rule_reads_statistics_the_fallible_one_errs_at_its_rate_and_two_notes_fit():
