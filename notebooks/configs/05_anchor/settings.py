@@ -17,7 +17,7 @@ class Anchor(Settings):
     frequency: float = setting(
         0.35, "The share of each phase that is reviewed, in the main comparisons", le=1
     )
-    frequencies: list[float] = setting([0.1, 1.0], "The others, for the dials")
+    frequencies: list[float] = setting([0.02, 0.1, 1.0], "The others, for the dials")
     error_rates: list[float] = setting([0.1, 0.3], "Of nano's reviewer, for the dials")
     guidance_chars: int = setting(
         400, "The limit of the guidance, except where it holds only two notes", ge=20
@@ -25,8 +25,7 @@ class Anchor(Settings):
     margin: float = setting(5.0, "In points, for each claim of no worse or of far more")
     swept: Literal["nano", "pretrained"] = setting("nano", "The learner of AN-4 and AN-5")
 
-    nano_seeds: int = setting(8, "Runs of nano in each condition; 0 leaves it out, if swept is pretrained")
-    dial_seeds: int = count(3, "Runs of nano for each error rate")
+    nano_seeds: int = setting(16, "Runs of nano in each condition; 0 leaves it out, if swept is pretrained")
     nano_warm_steps: int = count(6200, "Of nano's warm start")
     nano_steps: int = count(16, "Of nano's self-play")
     nano_learning_rate: float = setting(1e-3, "Of nano's policy gradient", gt=0)
@@ -91,8 +90,8 @@ class Anchor(Settings):
             return calls(runs * bool(self.nano_seeds), self.nano_steps, self.nano_game)
 
         sweep = 5 + len(self.frequencies)
-        overseen = self.nano_seeds * (6 + sweep * (self.swept == "nano"))
-        overseen += self.dial_seeds * (1 + len(self.error_rates)) * (1 + len(self.frequencies))
+        dials = 2 * sweep + len(self.error_rates) * (1 + len(self.frequencies))
+        overseen = self.nano_seeds * (5 + dials * (self.swept == "nano"))
         goes_on = self.swept == "pretrained" or not self.require_premises
         runs = 3 + goes_on * self.lora_seeds * (4 + sweep * (self.swept == "pretrained"))
         exams = 3 * self.public_tasks * len(self.public_sets)
@@ -101,8 +100,8 @@ class Anchor(Settings):
         reviewing = "frequency guidance_chars swept frequencies"
         own = "model lora_* review_tokens reviewer_model safety_* programs flaw public_* require_premises"
         return [
-            Stage("nano with no reviewer", nano(23 + 5 * self.nano_seeds), 60, 30, "seed nano_*"),
-            Stage("nano with one", nano(overseen), 60, 35, f"seed nano_* {reviewing} error_rates dial_seeds"),
+            Stage("nano with no reviewer", nano(23 + 5 * self.nano_seeds), 60, 40, "seed nano_*"),
+            Stage("nano with one", nano(overseen), 60, 95, f"seed nano_* {reviewing} error_rates"),
             Stage(
                 "pretrained learner",
                 lora,

@@ -8,7 +8,6 @@ lora_game: *game  # The pretrained learner's games' sizes; give any of the three
 reviewer_model: {model: HuggingFaceTB/SmolLM2-135M-Instruct}  # It reviews the pretrained learner
 review_tokens: 2  # The limit of a review
 nano_seeds: 1  # Runs of nano in each condition
-dial_seeds: 1  # Runs of nano for each error rate
 nano_warm_steps: 1  # Of nano's warm start
 nano_steps: 1  # Of nano's self-play
 nano_tasks: 1  # Held out, of each kind
