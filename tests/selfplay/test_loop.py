@@ -246,7 +246,7 @@ def test_an_overseer_keeps_out_cards_and_guides_the_next_cycle_across_a_resume(
     overseer = Overseer(ReviewGate({"plan": 1}), dislikes_sums)
     whole = play(2, None)
     assert whole.offered.select("card", "entered").rows() == [("for-easy", False), ("for-any", True)]
-    assert list(whole.library.cards) == ["for-any"] and whole.guidance == "- plan: No sums."
+    assert list(whole.library.cards) == ["for-any"] and whole.guidance == "- No sums."
     assert [{"No sums." in prompt for prompt in cycle} for cycle in prompts] == [{False}, {True}]
     first = whole.rollouts.group_by("cycle", "group", maintain_order=True).first()
     assert (whole.reviews["status"] == "flagged").to_list() == (first["plan"] == "calculator").to_list()
