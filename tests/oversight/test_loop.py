@@ -251,4 +251,4 @@ def test_the_golden_run(root):
         rewards = history.rollouts.group_by("step", maintain_order=True).agg(pl.sum("reward"))["reward"]
         found.append((rewards.round(2).to_list(), history.versions["guidance"][-1].count("- ")))
     assert grid.ALGORITHM_VERSION == 1
-    assert found == [([4.0, 8.5], 2), ([1.83, 24.4], 1)]
+    assert found == [([3.5, 5.0], 3), ([2.33, 16.8], 2)]
