@@ -33,7 +33,7 @@ def test_install_then_init_then_run(root, tmp_path, source, monkeypatch):
     monkeypatch.setenv("LABKIT_DATA", str(tmp_path / "none"))
     call(prefix / "bin/labkit", "init", "lab", cwd=tmp_path)
     assert "SO-6" in call(prefix / "bin/labkit", "run", "--replay-only", cwd=tmp_path / "lab")
-    tools = [path.stem for path in (tmp_path / "lab").glob("tools/*.ipynb")]
+    tools = [path.stem for path in (tmp_path / "lab").glob("notebooks/tools/*.ipynb")]
     assert len(tools) == 5
     call(prefix / "bin/labkit", "run", *tools, "--replay-only", cwd=tmp_path / "lab")
 
