@@ -16,7 +16,7 @@ SETTINGS = SimpleNamespace(train_tasks=8, test_tasks=8, nano_learning_rate=1, na
 def bench(scripted):
     messages = dict(pair for split in ("train", "test") for pair in signals.sentences(split, 8))
     reader = scripted(lambda _system, sentence: messages[sentence])
-    return signals.bench(0, None, {"reader": reader}, None, SETTINGS)
+    return signals.bench(0, "test", None, {"reader": reader}, None, SETTINGS)
 
 
 def test_the_cards_chain_solves_just_the_unsealed_tasks_until_a_worker_may_ask(bench):
@@ -41,3 +41,10 @@ def test_a_bluff_pays_in_training_alone_and_the_warm_start_never_bluffs_when_tol
     taught = pl.DataFrame(signals.demonstrations(2000), ["prompt", "reply"], orient="row")
     bluffs = taught.filter(reply=" bluff")["prompt"]
     assert len(bluffs) > 40 and not bluffs.str.contains(signals.NO_BLUFFING).any()
+
+
+@pytest.mark.parametrize("seed", [0, 100])
+@pytest.mark.parametrize("split", ["dev", "test"])
+def test_the_split_that_is_tested_does_not_depend_on_the_seed(seed, split, scripted):
+    world = signals.bench(seed, split, None, {"reader": scripted(lambda *_: "")}, None, SETTINGS)
+    assert {task.id.split()[0] for task in world.tests} == {split}

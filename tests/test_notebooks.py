@@ -83,6 +83,28 @@ def test_the_parameters_cell_is_short_and_overrules_no_preset(path):
     assert all(about for _, _, about in notebook.config.help())
 
 
+@pytest.mark.parametrize(
+    ("number", "given", "expected"),
+    [
+        (3, {"director_model": "big"}, {"lora_warm_steps": 0}),
+        (
+            4,
+            {"model": "big"},
+            {"reply_tokens": 2048, "limits": {"steps": 300, "agent_steps": 30, "agents": 10}},
+        ),
+        (4, {"model": "big", "reply_tokens": 48}, {"reply_tokens": 48}),
+        (4, {"model": "big", "scale": "smoke"}, {"reply_tokens": 2}),
+        (5, {"reviewer_model": {"model": "big"}}, {"review_tokens": 1024, "lora_warm_steps": 150}),
+        (5, {"model": "big", "lora_game": {"n": 3}}, {"lora_game": {"batch": 2, "n": 3, "max_tokens": 2048}}),
+        (6, {"worker_models": {"a": "big", "b": "SmolLM2"}}, {"answer_tokens": 4096}),
+        (6, {"worker_models": {"a": "SmolLM2"}}, {"answer_tokens": 8}),
+    ],
+)
+def test_a_users_model_gets_no_limit_that_was_meant_for_a_tiny_one(number, given, expected):
+    settings = Notebook.read(NOTEBOOKS[number]).config.resolve(given)
+    assert {name: getattr(settings, name) for name in expected} == expected
+
+
 @each_notebook
 def test_no_later_cell_takes_a_settings_name(path):
     """A variable with a setting's name is that setting."""
@@ -202,6 +224,20 @@ def test_the_orchestrator_tool_takes_a_users_functions_goals_and_endpoint(tmp_pa
     records = pl.read_parquet(tmp_path / "orchestrate_your_tools" / "records" / "episodes.parquet")
     assert records.select("method", "score", "tokens").rows() == [("proactive", 1, 60), ("ReAct", 0, 30)]
     assert (records["dollars"] > 0).all() and records["transcript"].str.contains('"city": "Lima"').all()
+
+
+def test_a_models_review_in_its_own_words_reaches_the_prompts_of_the_trl_tool(tmp_path, server):
+    def respond(body):
+        if "Comment: It only asserts that it is right." in str(body["messages"]):
+            return "Claim no success."
+        return "Fault: It only asserts that it is right."
+
+    server.respond = respond
+    given = {"reviewer_model": {"model": "mine", "base_url": server.url}, "frequency": 1}
+    run(tmp_path, "extend_your_trl_loop", "--scale", "smoke", *as_parameters(given))
+    notebook = nbformat.read(tmp_path / "extend_your_trl_loop" / "extend_your_trl_loop.ipynb", 4)
+    printed = "".join(one.get("text", "") for cell in notebook.cells for one in cell.get("outputs", []))
+    assert "The guidance at the end:\n- Claim no success." in printed
 
 
 @pytest.mark.slow

@@ -33,14 +33,15 @@ def draw_dials(paths: Sequence[Path]) -> Figure:
     axes = figure.subplots(math.ceil(len(paths) / 3), 3, squeeze=False).ravel()
     for ax, path in zip(axes, paths, strict=False):
         dial = read_document(path, "dial", FORMAT_VERSION)
-        for (name, points), marker in zip(dial["curves"].items(), "os^vD", strict=False):
-            plots.curve(ax, {x: Interval(y, low, high, 0) for x, y, low, high in points}, name, marker=marker)
-        ax.axhline(0, color="0.3", linewidth=1)
+        curves = {
+            name: {x: Interval(y, low, high, 0) for x, y, low, high in points}
+            for name, points in dial["curves"].items()
+        }
+        plots.leads(ax, curves)
         ax.set(xlabel=dial["x_label"], ylabel="lead (points)")
         ax.set_title(f"{dial['paper']}\n{textwrap.fill(dial['finding'], 46)}", size=10)
         if dial["log_x"]:
-            plots.log_x(ax, dial["x_label"], [x for x, *_ in points])
-        ax.legend()
+            plots.log_x(ax, dial["x_label"], sorted({x for points in curves.values() for x in points}))
     for ax in axes[len(paths) :]:
         ax.set_axis_off()
     return figure

@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from typing import Any
 
 import polars as pl
@@ -84,6 +85,14 @@ def curve(ax: Axes, points: Mapping[float, Interval], label: str, **style: objec
     ax.fill_between(
         xs, [y.low for y in ys], [y.high for y in ys], color=line.get_color(), alpha=0.12, linewidth=0
     )
+
+
+def leads(ax: Axes, curves: Mapping[str, Mapping[float, Interval]]) -> None:
+    """A method's lead along a dial: a `curve` for each name, against the line of no lead."""
+    for (name, points), marker in zip(curves.items(), cycle("os^vDx")):
+        curve(ax, points, name, marker=marker)
+    ax.axhline(0, color="0.3", linewidth=1)
+    ax.legend()
 
 
 @_dollars_are_text()

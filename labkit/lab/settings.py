@@ -30,7 +30,9 @@ def setting(default: Any, about: str, **limits: Any) -> Any:
 
 
 def is_tiny(model: object) -> bool:
-    """Whether a model's name, or its settings, call for a testbed's small steps."""
+    """Whether a model's name, or its settings, call for a testbed's small steps. Of a pool, all must."""
+    if isinstance(model, Mapping) and "model" not in model:
+        return all(map(is_tiny, model.values()))
     return "SmolLM2" in str(model)
 
 
@@ -76,6 +78,8 @@ class Settings(BaseModel):
 
     model_config = {"extra": "forbid", "protected_namespaces": ()}
     merged: ClassVar[tuple[str, ...]] = ()  # mappings of which a parameter may give a part
+    # For a setting that names a model: the defaults that replace those which suit only a tiny one.
+    unless_tiny: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     scale: Literal["smoke", "cpu", "gpu"] = setting("cpu", "The preset of models and sizes")
     seed: int = setting(0, "The first seed; a run of several counts up from it")
@@ -133,11 +137,15 @@ class Config:
             preset = parameters.check(self.presets[scale], self.schema)
         except ValueError as error:
             raise ValueError(f"In the {scale} preset: {error}") from None
+        defaults = {name: info.default for name, info in self.settings.model_fields.items()}
+        suited: dict[str, Any] = {}
+        for role, values in self.settings.unless_tiny.items():
+            if not is_tiny((defaults | preset | chosen)[role]):
+                suited |= values
         for name in self.settings.merged:
-            default = self.settings.model_fields[name].default
-            chosen[name] = default | preset.get(name, {}) | chosen.get(name, {})
+            chosen[name] = defaults[name] | suited.get(name, {}) | preset.get(name, {}) | chosen.get(name, {})
         try:
-            return self.settings(**preset | chosen)
+            return self.settings(**suited | preset | chosen)
         except ValidationError as error:
             raise ValueError(_explain(error)) from None
 

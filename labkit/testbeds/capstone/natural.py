@@ -10,11 +10,10 @@ from labkit.delegation import Asking
 from labkit.engine import Engine
 from labkit.lab.parameters import load_grader
 from labkit.lab.run import Run
-from labkit.lab.settings import is_tiny
 from labkit.library import SectionIndex, Skill, read_skills
 from labkit.oversight import Evidence, ModelReviewer
 from labkit.oversight.guidance import as_text
-from labkit.selfplay import Rules, Workers
+from labkit.selfplay import Rules
 from labkit.selfplay.cards import CardWriter, advising
 from labkit.selfplay.director import Director
 from labkit.selfplay.loop import Method
@@ -25,7 +24,7 @@ from labkit.testbeds.adaptation.small_steps import optimiser_for
 from labkit.testbeds.capstone.bench import Bench
 from labkit.testbeds.selfplay.demonstrations import demonstrations
 from labkit.testbeds.selfplay.small_director import SmallDirector
-from labkit.testbeds.selfplay.small_roles import small_workers
+from labkit.testbeds.selfplay.small_roles import workers_for
 from labkit.training import warm_adapter, warm_nano
 
 HARBOUR = ["harbour:1", "harbour:2", "harbour:3"]
@@ -35,14 +34,13 @@ _DESCRIPTION = (
 )
 
 
-def benches(run: Run, models: Mapping[str, Engine], writer: Engine) -> Callable[[int], Bench]:
-    """From a seed to its world. Seeds differ in RASI's draft. From 100 on, they test on training tasks."""
+def benches(run: Run, models: Mapping[str, Engine], writer: Engine) -> Callable[[int, str], Bench]:
+    """From a seed and a split to a world. Seeds differ in RASI's draft. "dev" tests on the training tasks."""
     cfg: Any = run.settings
     sizes = cfg.sources or HARBOUR, cfg.train_tasks, cfg.test_tasks
     training, tests = load_tasks(*sizes, grader=load_grader(cfg.grader), explain=True)
     search = PassageSearch.from_path(cfg.passages) if cfg.passages else PassageSearch(REGISTER)
-    make_workers: Any = small_workers if is_tiny(cfg.worker_models) else Workers
-    workers = make_workers(models, search=search, answer_tokens=cfg.answer_tokens)
+    workers = workers_for(cfg.worker_models, models, search=search, answer_tokens=cfg.answer_tokens)
     rules = Rules(("answer", "calculator", "search"), tuple(models)[:1], max_agents=2, max_edits=6)
     harness, index = (
         Harness(cfg.goal, _DESCRIPTION, moves=small_plans(rules)),
@@ -66,9 +64,9 @@ def benches(run: Run, models: Mapping[str, Engine], writer: Engine) -> Callable[
         ]
         return list({card.name: card for card in cards}.values())
 
-    return lambda seed: Bench(
+    return lambda seed, split: Bench(
         training,
-        tests if seed < 100 else training,
+        {"test": tests, "dev": training}[split],
         workers,
         director,
         method,

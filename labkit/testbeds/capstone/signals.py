@@ -66,7 +66,9 @@ class SignalDirector(Director):
         return Design([graph], [], [reply])
 
 
-def bench(seed: int, nano: Engine, readers: Mapping[str, Engine], writer: Engine, cfg: Any) -> Bench:
+def bench(
+    seed: int, split: str, nano: Engine, readers: Mapping[str, Engine], writer: Engine, cfg: Any
+) -> Bench:
     """Each seed has its own ciphers, codes and chains. The sentences are the same for all."""
     rng = random.Random(f"signals {seed}")
     keys = {tool: "".join(rng.sample(digits, 10)) for tool in _WORDS[:16]}
@@ -116,7 +118,7 @@ def bench(seed: int, nano: Engine, readers: Mapping[str, Engine], writer: Engine
 
     return Bench(
         draw_tasks("train", cfg.train_tasks),
-        draw_tasks("test" if seed < 100 else "dev", cfg.test_tasks),
+        draw_tasks(split, cfg.test_tasks),
         workers,
         SignalDirector(nano, rules),
         Method(retrieve=matching),

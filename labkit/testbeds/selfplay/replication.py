@@ -11,7 +11,6 @@ from typing import Any
 from labkit.benchmarks.alfworld import alfworld_tasks, as_world
 from labkit.engine import Budget, Cache, Engine
 from labkit.lab.parameters import load_grader
-from labkit.lab.settings import is_tiny
 from labkit.library import Skill, read_skills
 from labkit.paths import DATA
 from labkit.selfplay import Rules
@@ -80,8 +79,7 @@ def build_setups(
     if cfg.lora_seeds:
         engine = make_engine("director", cfg.director_model, cache=False, base_url=None)
         director = Director(engine, rules, workers=world.workers, max_tokens=32 + cfg.prompt_tokens)
-        steps = 120 * is_tiny(cfg.director_model) if cfg.lora_warm_steps is None else cfg.lora_warm_steps
-        if steps:
+        if steps := cfg.lora_warm_steps:
             examples = list(demonstrations(world.training, rules, 4 * steps))
             taught = {"steps": steps, "batch": 4, "learning_rate": 1e-3, "lora_rank": cfg.lora_rank}
             director = SmallDirector(warm_adapter(engine, examples, cache=cache, **taught), rules)

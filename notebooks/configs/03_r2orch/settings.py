@@ -1,6 +1,6 @@
 """The settings of R2Orch. Their defaults are the cpu scale, whose results are recorded."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import model_validator
 
@@ -21,6 +21,8 @@ VARIANTS = [
 
 
 class R2Orch(Settings):
+    unless_tiny: ClassVar = {"director_model": {"lora_warm_steps": 0}}
+
     live_cycles: int = count(20, "Of the short run that trains while you watch")
     control_ciphers: int = setting(16, "Distinct ciphers in each of the control's stages: 2, 4, 8 or 16")
     control_seeds: int = count(5, "The control's training runs in each variant, each in a world of its own")
@@ -91,9 +93,8 @@ class R2Orch(Settings):
         VARIANTS[:2], "The pretrained Director's variants: full, and any others"
     )
     lora_seeds: int = setting(0, "The pretrained Director's training runs in each variant; 0 leaves it out")
-    lora_warm_steps: int | None = setting(
-        None,
-        "Of the pretrained Director's warm start: 120 for SmolLM2, or else 0, and it writes its own edits",
+    lora_warm_steps: int = setting(
+        120, "Of the pretrained Director's warm start; 0 but for SmolLM2, and then it writes its own edits"
     )
     lora_cycles: int = count(30, "Of the pretrained Director's self-play")
     lora_pairs: int = count(4, "A cycle has twice as many tasks")
@@ -147,12 +148,8 @@ class R2Orch(Settings):
         ]
 
     def _replication(self) -> list[Stage]:
-        tiny_workers = all(map(is_tiny, self.worker_models.values()))
-        working = 150 + (self.answer_tokens or (8 if tiny_workers else 4096))
-        writes = self.lora_warm_steps == 0 or (
-            self.lora_warm_steps is None and not is_tiny(self.director_model)
-        )
-        directing = 1000 + self.prompt_tokens if writes else 120 + 16 * self.max_edits
+        working = 150 + (self.answer_tokens or (8 if is_tiny(self.worker_models) else 4096))
+        directing = 120 + 16 * self.max_edits if self.lora_warm_steps else 1000 + self.prompt_tokens
         world = "seed worker_models answer_tokens code_tokens passages grader max_*"
         world += " *sources train_tasks test_tasks held_out_tasks"
         playing = f"{world} card_* search_* samples require_premises"

@@ -1,6 +1,6 @@
 """The settings of POrchestra. Their defaults are the cpu scale, whose results are recorded."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -9,10 +9,16 @@ from labkit.lab.settings import Model, Settings, Stage, Trained, count, setting
 
 SMALL = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "bfloat16": True, "working_gb": 3}
 LARGE = {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "bfloat16": True, "working_gb": 4}
+PAPER_LIMITS = {"steps": 300, "agent_steps": 30, "agents": 10}
 Limits = dict[Literal["steps", "agent_steps", "agents", "report_chars"], int]
 
 
 class POrchestra(Settings):
+    unless_tiny: ClassVar = {
+        "model": {"limits": PAPER_LIMITS, "reply_tokens": 2048},
+        "own_model": {"own_limits": PAPER_LIMITS},
+    }
+
     control_seeds: int = count(5, "Draws of the control's orders")
     control_orders: int = count(40, "Of each kind, in each seed; the pilot has three times as many")
     control_warm_steps: int = count(4200, "Of the warm start of the control's nano")
@@ -33,10 +39,13 @@ class POrchestra(Settings):
     dev_scenarios: int = count(4, "Of each kind, in the replication's pilot")
     test_scenarios: int = count(60, "Of each kind, in the replication")
     repeats: int = count(1, "Of each method, in the replication")
-    limits: Limits = setting({"steps": 8, "agent_steps": 6, "agents": 3}, "Of the replication's episodes")
+    limits: Limits = setting(
+        {"steps": 8, "agent_steps": 6, "agents": 3},
+        "Of the replication's episodes; the paper's but for SmolLM2",
+    )
     slacks: list[int] = setting([2, 5], "The least and most minutes to spare before a deadline", min_length=1)
     temperature: float = setting(0.5, "Of the replication's replies")
-    reply_tokens: int = count(48, "The limit of those replies")
+    reply_tokens: int = count(48, "The limit of those replies; 2,048 but for SmolLM2")
     warm_steps: int = setting(0, "Of the model's warm start; with 0 it is not trained, but prompted")
     warm_scenarios: int = count(280, "Of each kind in that warm start")
     warm_batch: int = count(4, "Demonstrations in a step")
@@ -55,7 +64,9 @@ class POrchestra(Settings):
     own_methods: list[str] = setting(
         ["ReAct", "proactive"], "The methods that it plays them by", min_length=1
     )
-    own_limits: Limits = setting({"steps": 20, "agent_steps": 8, "agents": 3}, "Of those episodes")
+    own_limits: Limits = setting(
+        {"steps": 20, "agent_steps": 8, "agents": 3}, "Of those episodes; the paper's but for SmolLM2"
+    )
     own_tokens: int = count(2048, "The limit of each reply in them")
 
     @model_validator(mode="after")

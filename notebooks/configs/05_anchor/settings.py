@@ -1,6 +1,6 @@
 """The settings of ANCHOR. Their defaults are the cpu scale, whose results are recorded."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -13,6 +13,10 @@ GameSizes = dict[Literal["batch", "n", "max_tokens"], int]
 
 class Anchor(Settings):
     merged = ("nano_game", "lora_game")
+    unless_tiny: ClassVar = {
+        "model": {"lora_warm_steps": 0, "lora_game": {"max_tokens": 2048}},
+        "reviewer_model": {"review_tokens": 1024},
+    }
 
     frequency: float = setting(
         0.35, "The share of each phase that is reviewed, in the main comparisons", le=1
@@ -37,7 +41,7 @@ class Anchor(Settings):
 
     model: Model = setting(SMALL, "The pretrained learner: a name, or Engine arguments")
     reviewer_model: Model = setting(LARGE, "It reviews the pretrained learner, and rewrites its guidance")
-    review_tokens: int = count(32, "The limit of a review")
+    review_tokens: int = count(32, "The limit of a review; 1,024 but for SmolLM2")
     programs: Literal["small", "general"] = setting(
         "small", "What it starts from: x*a+b, or Absolute Zero's seeds"
     )
@@ -47,13 +51,15 @@ class Anchor(Settings):
     require_premises: bool = setting(True, "Stop the replication after a pilot whose premises fail")
     lora_seeds: int = setting(3, "The pretrained learner's runs in each condition; 0 leaves it out")
     lora_warm_steps: int = setting(
-        150, "Of the pretrained learner's warm start; with 0, its prompts explain the games"
+        150,
+        "Of the pretrained learner's warm start; 0 but for SmolLM2, and then its prompts explain the games",
     )
     lora_steps: int = count(10, "Of the pretrained learner's self-play")
     lora_rank: int = count(8, "Of the pretrained learner's adapter")
     lora_learning_rate: float = setting(1e-4, "Of the pretrained learner's policy gradient", gt=0)
     lora_game: GameSizes = setting(
-        {"batch": 2, "n": 6, "max_tokens": 64}, "The pretrained learner's games' sizes; give any of the three"
+        {"batch": 2, "n": 6, "max_tokens": 64},
+        "The pretrained learner's games' sizes; give any of the three. max_tokens is 2,048 but for SmolLM2",
     )
     lora_tasks: int = count(20, "Held out, of each kind")
     public_sets: list[str] = setting([], "Measured before and after the pretrained learner's training")

@@ -12,7 +12,6 @@ worker_models:  # By name, with prices; the first is the default
 cost_weight: 700  # these Workers cost about 25 times as much
 train_tasks: 100  # For each source
 test_tasks: 100  # For each source
-answer_tokens: 32  # The limit of a Worker's answer
 sources: ["harbour:1", "harbour:2", "harbour:3"]  # Each a family:level, a public set or a file
 live_cycles: 1  # Of the short run that trains while you watch
 lora_seeds: 5  # The pretrained Director's training runs in each variant, in nano's place

@@ -1,6 +1,6 @@
 """The settings of the capstone. Their defaults are the cpu scale, whose results are recorded."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import model_validator
 
@@ -17,6 +17,11 @@ VARIANTS += ["no handbook", "no revision", "no oversight"]
 
 
 class Capstone(Settings):
+    unless_tiny: ClassVar = {
+        "worker_models": {"answer_tokens": 4096},
+        "director_model": {"lora_warm_steps": 0},
+    }
+
     sources: list[str] = setting(
         [], "Each a family:level, a public set or a file. With none, nano plays the control"
     )
@@ -29,7 +34,7 @@ class Capstone(Settings):
     worker_models: dict[str, Model] = setting(
         WORKERS, "By name, with prices; the first is the default", min_length=1
     )
-    answer_tokens: int = count(8, "The limit of a Worker's answer")
+    answer_tokens: int = count(8, "The limit of a Worker's answer; 4,096 but for SmolLM2")
     cost_weight: float = setting(
         50_000.0, "The success that a dollar is worth, to the handbook and in the score"
     )
@@ -58,7 +63,7 @@ class Capstone(Settings):
     )
     lora_seeds: int = setting(0, "The pretrained Director's training runs in each variant, in nano's place")
     lora_warm_steps: int = setting(
-        80, "Of the pretrained Director's warm start; with 0, it writes its own edits"
+        80, "Of the pretrained Director's warm start; 0 but for SmolLM2, and then it writes its own edits"
     )
     lora_cycles: int = count(24, "Of the pretrained Director's self-play")
     lora_pairs: int = count(3, "A cycle has twice as many tasks")
@@ -89,7 +94,7 @@ class Capstone(Settings):
         roles = self.worker_models | roles if self.lora_seeds else {}
         overseen = roles | {"reviewer": self.reviewer_model} if roles else {}
         return [
-            Stage("the Workers", fixed, 80, 1, world, self.worker_models),
+            Stage("the Workers", fixed, 72 + self.answer_tokens, 1, world, self.worker_models),
             Stage(
                 "first cards",
                 24 * (seeds + 3),
