@@ -96,7 +96,7 @@ class Anchor(Settings):
             return calls(runs * bool(self.nano_seeds), self.nano_steps, self.nano_game)
 
         sweep = 5 + len(self.frequencies)
-        dials = 2 * sweep + len(self.error_rates) * (1 + len(self.frequencies))
+        dials = 2 * sweep + (1 + 2 * len(self.error_rates)) * (1 + len(self.frequencies))
         overseen = self.nano_seeds * (5 + dials * (self.swept == "nano"))
         goes_on = self.swept == "pretrained" or not self.require_premises
         runs = 3 + goes_on * self.lora_seeds * (4 + sweep * (self.swept == "pretrained"))
@@ -107,7 +107,7 @@ class Anchor(Settings):
         own = "model lora_* review_tokens reviewer_model safety_* programs flaw public_* require_premises"
         return [
             Stage("nano with no reviewer", nano(23 + 5 * self.nano_seeds), 60, 40, "seed nano_*"),
-            Stage("nano with one", nano(overseen), 60, 95, f"seed nano_* {reviewing} error_rates"),
+            Stage("nano with one", nano(overseen), 60, 145, f"seed nano_* {reviewing} error_rates"),
             Stage(
                 "pretrained learner",
                 lora,
