@@ -97,6 +97,7 @@ def test_the_parameters_cell_is_short_and_overrules_no_preset(path):
         (5, {"reviewer_model": {"model": "big"}}, {"review_tokens": 1024, "lora_warm_steps": 150}),
         (5, {"model": "big", "lora_game": {"n": 3}}, {"lora_game": {"batch": 2, "n": 3, "max_tokens": 2048}}),
         (6, {"worker_models": {"a": "big", "b": "SmolLM2"}}, {"answer_tokens": 4096}),
+        (6, {"worker_models": {"model": "big", "b": "SmolLM2"}}, {"answer_tokens": 4096}),
         (6, {"worker_models": {"a": "SmolLM2"}}, {"answer_tokens": 8}),
     ],
 )

@@ -30,9 +30,7 @@ def setting(default: Any, about: str, **limits: Any) -> Any:
 
 
 def is_tiny(model: object) -> bool:
-    """Whether a model's name, or its settings, call for a testbed's small steps. Of a pool, all must."""
-    if isinstance(model, Mapping) and "model" not in model:
-        return all(map(is_tiny, model.values()))
+    """Whether a model's name, or its settings, call for a testbed's small steps."""
     return "SmolLM2" in str(model)
 
 
@@ -78,7 +76,7 @@ class Settings(BaseModel):
 
     model_config = {"extra": "forbid", "protected_namespaces": ()}
     merged: ClassVar[tuple[str, ...]] = ()  # mappings of which a parameter may give a part
-    # For a setting that names a model: the defaults that replace those which suit only a tiny one.
+    # For a setting that names a model, or a pool: the defaults that replace those which suit only a tiny one.
     unless_tiny: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     scale: Literal["smoke", "cpu", "gpu"] = setting("cpu", "The preset of models and sizes")
@@ -140,7 +138,9 @@ class Config:
         defaults = {name: info.default for name, info in self.settings.model_fields.items()}
         suited: dict[str, Any] = {}
         for role, values in self.settings.unless_tiny.items():
-            if not is_tiny((defaults | preset | chosen)[role]):
+            named = (defaults | preset | chosen)[role]
+            models = named.values() if self.schema[role] == dict[str, Model] else [named]
+            if not all(map(is_tiny, models)):
                 suited |= values
         for name in self.settings.merged:
             chosen[name] = defaults[name] | suited.get(name, {}) | preset.get(name, {}) | chosen.get(name, {})

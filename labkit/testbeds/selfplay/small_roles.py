@@ -17,7 +17,7 @@ _NOTE_LENGTH = 400
 
 def workers_for(models: Mapping[str, object], engines: Mapping[str, Engine], **settings: Any) -> Workers:
     """With the small roles if every model needs them."""
-    return (small_workers if is_tiny(models) else Workers)(engines, **settings)
+    return (small_workers if all(map(is_tiny, models.values())) else Workers)(engines, **settings)
 
 
 def small_workers(models: Mapping[str, Engine], **settings: Any) -> Workers:

@@ -78,7 +78,7 @@ class SkillOrchestra(Settings):
     def _live(self) -> list[Stage]:
         tasks = len(self.tasks) * (self.train_tasks + self.test_tasks)
         uses = "seed agents *tasks grader passage_file *_tokens"
-        tokens = 330 if is_tiny(self.agents) else 1000
+        tokens = 330 if all(map(is_tiny, self.agents.values())) else 1000
         stages = [Stage("fixed plans", 4 * len(self.agents) * tasks, tokens, 30, uses, self.agents)]
         for n, model in enumerate([self.orchestrator, *self.other_orchestrators], 1):
             calls, size = (4 * (self.votes + 1), 330) if is_tiny(model) else (12, 2000)

@@ -148,7 +148,8 @@ class R2Orch(Settings):
         ]
 
     def _replication(self) -> list[Stage]:
-        working = 150 + (self.answer_tokens or (8 if is_tiny(self.worker_models) else 4096))
+        tiny_workers = all(map(is_tiny, self.worker_models.values()))
+        working = 150 + (self.answer_tokens or (8 if tiny_workers else 4096))
         directing = 120 + 16 * self.max_edits if self.lora_warm_steps else 1000 + self.prompt_tokens
         world = "seed worker_models answer_tokens code_tokens passages grader max_*"
         world += " *sources train_tasks test_tasks held_out_tasks"

@@ -94,7 +94,14 @@ class Capstone(Settings):
         roles = self.worker_models | roles if self.lora_seeds else {}
         overseen = roles | {"reviewer": self.reviewer_model} if roles else {}
         return [
-            Stage("the Workers", fixed, 72 + self.answer_tokens, 1, world, self.worker_models),
+            Stage(
+                "the Workers",
+                fixed,
+                80 if is_control else 72 + self.answer_tokens,
+                1,
+                world,
+                self.worker_models,
+            ),
             Stage(
                 "first cards",
                 24 * (seeds + 3),
